@@ -1,7 +1,7 @@
 """What a Run through the ONNX Runtime provider costs over Hotroute's own runtime, on one plan, in float16.
 
 The two take turns, each call waits for the GPU, and a figure is the median of the differences within pairs. The exit
-status is 1 if a model is not one partition, an answer is wrong, or a bound Run costs over 40 microseconds more.
+status is 1 if a model is not one partition, an answer is wrong, or a Run costs over 40 microseconds more.
 """
 
 import argparse
@@ -148,9 +148,9 @@ def measure(path: Path, engines: str, pairs: int) -> list[str]:
     (plan,) = Path(engines).glob("*.plan")
     engine = hotroute.load(plan)
     own = bound_run(engine, gpu, inputs | {output: result})
-    extra = paired("IO binding", own, through_provider, pairs)
+    extras = [paired("IO binding", own, through_provider, pairs)]
     on_host = open_session(path, engines, gpu_memory=False)
-    paired("host arrays", lambda: engine.run(feed), lambda: on_host.run(None, feed), pairs)
+    extras.append(paired("host arrays", lambda: engine.run(feed), lambda: on_host.run(None, feed), pairs))
 
     allowed, loss = NEGLIGIBLE_LOSS, cosine_loss(answer(through_provider), reference)
     if path.with_suffix(".plan").exists():
@@ -162,7 +162,7 @@ def measure(path: Path, engines: str, pairs: int) -> list[str]:
     same = all(np.array_equal(answer(own), got) for got in (answer(through_provider), on_host.run(None, feed)[0]))
     print(f"  1 - cosine against the CPU provider: {loss:.2e} (at most {allowed:.2e}); equals our runtime's: {same}")
     faults = {
-        f"a Run costs {extra:.1f} us more, and the limit is {LIMIT_US}": extra > LIMIT_US,
+        f"a Run costs {max(extras):.1f} us more, and the limit is {LIMIT_US}": max(extras) > LIMIT_US,
         "its answer is too far from the CPU provider's": not loss <= allowed,
         "its answer is not the one that our runtime gives with the same plan": not same,
     }

@@ -66,7 +66,7 @@ def test_bound_tensors_are_used_in_place_as_their_values_shapes_and_addresses_ch
         return results, lambda places: seen.append(list(memoryview(places).cast("Q"))) or enqueue(places)
 
     monkeypatch.setattr(GpuKernel, "__call__", noting)
-    monkeypatch.delattr(GpuKernel, "_through_host")
+    monkeypatch.setattr(GpuKernel, "_through_host", None)
     pairs = [(empty(batch, 32), empty(batch, 48)) for batch in (3, 3, 5)]
     for seed, (x, y) in enumerate(pairs * 3):
         gpu.upload(x.data_ptr(), values := normal(*x.shape(), seed=seed), 0)  # A run follows the default stream.

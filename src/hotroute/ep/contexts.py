@@ -3,17 +3,18 @@
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import TypeAlias, TypeGuard
+from typing import Protocol, TypeGuard
 
-from hotroute.core.engine import Engine
 from hotroute.core.tensors import Array, Feed
-from hotroute.host import Session
+from hotroute.runtime.context import ProgramContext
 from hotroute.runtime.device import Memory
 from hotroute.runtime.direct import DirectContext
 from hotroute.runtime.engine import ProgramEngine
 from hotroute.runtime.schedule import Placement
 
-Runner: TypeAlias = Engine | Session
+
+class Runner(Protocol):
+    def run(self, feed: Feed, /) -> Mapping[str, Array]: ...
 
 
 class PlacedContext(DirectContext):
@@ -54,12 +55,17 @@ class Contexts:
                     self._share()
             return self._made[engine]
 
-    def run(self, runner: Runner, feed: Feed) -> Mapping[str, Array]:
-        """Runs on host arrays."""
-        if not (self._shared and is_direct(runner)):
-            return runner.run(feed)
+    def run_into(self, engine: ProgramEngine, feed: Feed, outputs: Feed) -> None:
+        """Runs on host arrays. Safe from any thread."""
+
+        def run(context: ProgramContext) -> None:
+            assert isinstance(context, DirectContext)
+            context.run_into(feed, outputs)
+
+        if not self._shared:
+            return engine.with_context(run)
         with self.turn:
-            return self.of(runner).run(feed)
+            return run(self.of(engine))
 
     def _share(self) -> None:
         contexts = list(self._made.values())

@@ -9,17 +9,6 @@
 
 typedef struct PyObject PyObject;
 
-typedef struct {
-    void *buf;
-    PyObject *obj;
-    ssize_t len, itemsize;
-    int readonly, ndim;
-    char *format;
-    ssize_t *shape, *strides, *suboffsets;
-    void *internal;
-} Py_buffer;
-
-enum { PyBUF_ND = 0x8, PyBUF_READ = 0x100 };
 typedef enum { PyGILState_LOCKED, PyGILState_UNLOCKED } PyGILState_STATE;
 
 /* All of these are in the stable ABI of Python 3.11. */
@@ -34,21 +23,12 @@ typedef enum { PyGILState_LOCKED, PyGILState_UNLOCKED } PyGILState_STATE;
     X(void *, PyGILState_GetThisThreadState, (void))                                     \
     X(PyObject *, PyImport_ImportModule, (const char *))                                 \
     X(PyObject *, PyObject_CallMethod, (PyObject *, const char *, const char *, ...))    \
-    X(PyObject *, PyObject_CallObject, (PyObject *, PyObject *))                         \
     X(PyObject *, PyObject_CallFunctionObjArgs, (PyObject *, ...))                       \
     X(PyObject *, PyObject_Str, (PyObject *))                                            \
     X(PyObject *, PyBytes_FromStringAndSize, (const char *, ssize_t))                    \
     X(char *, PyBytes_AsString, (PyObject *))                                            \
     X(const char *, PyUnicode_AsUTF8AndSize, (PyObject *, ssize_t *))                    \
-    X(PyObject *, PyLong_FromLongLong, (long long))                                      \
-    X(PyObject *, PyTuple_New, (ssize_t))                                                \
-    X(int, PyTuple_SetItem, (PyObject *, ssize_t, PyObject *))                           \
     X(PyObject *, PyTuple_GetItem, (PyObject *, ssize_t))                                \
-    X(ssize_t, PyList_Size, (PyObject *))                                                \
-    X(PyObject *, PyList_GetItem, (PyObject *, ssize_t))                                 \
-    X(PyObject *, PyMemoryView_FromMemory, (const void *, ssize_t, int))                 \
-    X(int, PyObject_GetBuffer, (PyObject *, Py_buffer *, int))                           \
-    X(void, PyBuffer_Release, (Py_buffer *))                                             \
     X(void, Py_IncRef, (PyObject *))                                                     \
     X(void, Py_DecRef, (PyObject *))                                                     \
     X(int, PyErr_ExceptionMatches, (PyObject *))                                         \

@@ -1,7 +1,6 @@
 #include "kernel.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 struct Kernel {
     uint32_t version;
@@ -13,68 +12,8 @@ struct Kernel {
     Stream *stream;
 };
 
-/* Tensors on the host */
-
-/* Puts an input's shape and a view of its bytes into `arguments`. */
-static Status read_input(void *context, size_t index, PyObject *arguments) {
-    void *value, *data;
-    size_t rank, bytes;
-    int64_t sizes[MOST_AXES];
-    Status status;
-    if ((status = find_input(context, index, &value, &data, sizes, &rank)) ||
-        (status = ort.GetTensorSizeInBytes(value, &bytes)))
-        return status;
-
-    PyObject *shape = py.PyTuple_New(rank);
-    if (!shape) return exception();
-    py.PyTuple_SetItem(arguments, 2 * index, shape);
-    for (size_t axis = 0; axis < rank; axis++) {
-        PyObject *size = py.PyLong_FromLongLong(sizes[axis]);
-        if (!size) return exception();
-        py.PyTuple_SetItem(shape, axis, size);
-    }
-    PyObject *view = py.PyMemoryView_FromMemory(bytes ? data : "", bytes, PyBUF_READ);
-    if (!view) return exception();
-    py.PyTuple_SetItem(arguments, 2 * index + 1, view);
-    return NULL;
-}
-
-static Status write_output(void *context, size_t index, PyObject *array) {
-    Py_buffer view;
-    if (py.PyObject_GetBuffer(array, &view, PyBUF_ND)) return exception();
-    int64_t sizes[MOST_AXES];
-    for (int axis = 0; axis < view.ndim; axis++) sizes[axis] = view.shape[axis];
-    void *value, *data;
-    size_t bytes;
-    Status status;
-    if (!(status = ort.KernelContext_GetOutput(context, index, sizes, view.ndim, &value)) &&
-        !(status = ort.GetTensorSizeInBytes(value, &bytes)) && !(status = ort.GetTensorMutableData(value, &data))) {
-        if (bytes != (size_t)view.len) status = failure("An engine's output does not have the model's type");
-        else if (bytes) memcpy(data, view.buf, bytes);
-    }
-    py.PyBuffer_Release(&view);
-    return status;
-}
-
-static Status compute_on_host(Kernel *kernel, void *state, void *context) {
-    size_t count;
-    Status status = ort.KernelContext_GetInputCount(context, &count);
-    if (status) return status;
-    PyGILState_STATE gil;
-    if (!python_enter(&gil)) return shutting_down();
-    PyObject *arguments = py.PyTuple_New(2 * count), *outputs = NULL;
-    if (!arguments) status = exception();
-    for (size_t index = 0; !status && index < count; index++) status = read_input(context, index, arguments);
-    if (!status && !(outputs = py.PyObject_CallObject(kernel->function, arguments))) status = exception();
-    for (ssize_t index = 0; !status && index < py.PyList_Size(outputs); index++)
-        status = write_output(context, index, py.PyList_GetItem(outputs, index));
-    py.Py_DecRef(outputs), py.Py_DecRef(arguments);
-    py.PyGILState_Release(gil);
-    return status;
-}
-
-/* Tensors on a GPU. Shapes and addresses cross as bytes, which Python can look up without reading them. A shape is its
-   rank and then its sizes. */
+/* Shapes and addresses cross as bytes, which Python can look up without reading them. A shape is its rank and then its
+   sizes. */
 
 static PyObject *packed(const void *words, size_t count) { return py.PyBytes_FromStringAndSize(words, count * 8); }
 
@@ -111,14 +50,11 @@ static Status launch(PyObject *function, void *context, const int64_t *shapes, s
     return status;
 }
 
-/* Kernels always run on the session's stream. If the run has another, each waits for the other in turn. */
-static Status compute_on_gpu(Kernel *kernel, void *state, void *context) {
+static Status compute(Kernel *kernel, void *state, void *context) {
     size_t inputs, outputs, words = 0;
-    void *theirs, *ours = kernel->stream->handle;
     Status status;
     if ((status = ort.KernelContext_GetInputCount(context, &inputs)) ||
-        (status = ort.KernelContext_GetOutputCount(context, &outputs)) ||
-        (status = ort.KernelContext_GetGPUComputeStream(context, &theirs)))
+        (status = ort.KernelContext_GetOutputCount(context, &outputs)))
         return status;
     void **addresses = malloc((inputs + outputs + inputs * (1 + MOST_AXES)) * sizeof(int64_t));
     if (!addresses) return out_of_memory();
@@ -128,12 +64,20 @@ static Status compute_on_gpu(Kernel *kernel, void *state, void *context) {
         status = find_input(context, index, &value, addresses + index, shapes + words + 1, &rank);
         shapes[words] = rank;
     }
-    if (!status && !(status = stream_follow(kernel->stream->gpu, ours, theirs)) &&
-        !(status = launch(kernel->function, context, shapes, words, addresses, inputs, outputs)) &&
-        !(status = stream_mark(kernel->stream)))
-        status = stream_follow(kernel->stream->gpu, theirs, ours);
+    if (!status) status = launch(kernel->function, context, shapes, words, addresses, inputs, outputs);
     free(addresses);
     return status;
+}
+
+/* Kernels always run on the session's stream. If the run has another, each waits for the other in turn. */
+static Status compute_on_gpu(Kernel *kernel, void *state, void *context) {
+    void *theirs, *ours = kernel->stream->handle;
+    Status status;
+    if ((status = ort.KernelContext_GetGPUComputeStream(context, &theirs)) ||
+        (status = stream_follow(kernel->stream->gpu, ours, theirs)) || (status = compute(kernel, state, context)) ||
+        (status = stream_mark(kernel->stream)))
+        return status;
+    return stream_follow(kernel->stream->gpu, theirs, ours);
 }
 
 static Status create_state(Kernel *kernel, void *context, void **state) { return *state = kernel, NULL; }
@@ -146,7 +90,7 @@ Status kernel_create(PyObject *function, Stream *stream, Kernel **out) {
         return out_of_memory();
     }
     **out = (Kernel){
-        API_VERSION, create_state, stream ? compute_on_gpu : compute_on_host, release_state, {NULL}, function, stream,
+        API_VERSION, create_state, stream ? compute_on_gpu : compute, release_state, {NULL}, function, stream,
     };
     return NULL;
 }

@@ -1,16 +1,19 @@
 """The functions that kernel.c calls to run a partition, on tensors in host memory or in a GPU's."""
 
+import ctypes
 import math
+import sys
+from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from hotroute.core.errors import Error
 from hotroute.core.sizes import evaluate
-from hotroute.core.tensors import Array, DType, Feed
+from hotroute.core.tensors import Array, DType
 from hotroute.ep.contexts import Contexts, Runner, is_direct
 from hotroute.ep.shapes import Shapes
 from hotroute.runtime.context import SCHEDULES_KEPT
@@ -21,39 +24,27 @@ from hotroute.runtime.schedule import Placement
 
 Types: TypeAlias = Mapping[str, DType]
 """A partition's inputs or outputs, in ONNX Runtime's order."""
-Launch: TypeAlias = tuple[bytes, Callable[[bytes], None]]
-"""The outputs' shapes, and what to call with the addresses of the inputs and then the outputs."""
+Places: TypeAlias = dict[str, Placement]
+Finish: TypeAlias = Callable[[bytes], object]
+"""Fills the outputs, given the addresses of the inputs and then the outputs."""
+Launch: TypeAlias = tuple[bytes, Finish]
+"""The bytes are the outputs' shapes."""
 
 _SHAPES_KEPT = 1024
+_ANY_LENGTH = ctypes.c_char * sys.maxsize
+"""One type for every tensor's memory, since making a type for each length is slow."""
 
 
 class Runners(Protocol):
-    def run(self, feed: Feed) -> Mapping[str, Array]:
-        """Runs on host arrays."""
-
     def runner(self, shapes: Shapes) -> Runner:
         """What runs inputs of these shapes."""
 
 
-def host_kernel(runners: Runners, inputs: Types, outputs: Types) -> Callable[..., list[Array]]:
-    """A function from the shape and the bytes of each input, in turn, to C-contiguous outputs."""
-    places = [(name, dtype, 2 * index) for index, (name, dtype) in enumerate(inputs.items())]
+class Kernel(ABC):
+    """A function from the inputs' shapes and addresses to a `Launch`."""
 
-    def kernel(*given: Any) -> list[Array]:
-        results = runners.run({name: np.ndarray(given[at], dtype, given[at + 1]) for name, dtype, at in places})
-        return [results[name] for name in outputs]
-
-    return kernel
-
-
-class GpuKernel:
-    """A function from the inputs' shapes and addresses to a `Launch`. All of its work is on one stream."""
-
-    def __init__(
-        self, runners: Runners, inputs: Types, outputs: Types, contexts: Contexts, gpu: Gpu, stream: int
-    ) -> None:
-        self._runners, self._inputs, self._outputs = runners, inputs, outputs
-        self._contexts, self._gpu, self._stream = contexts, gpu, stream
+    def __init__(self, runners: Runners, inputs: Types, outputs: Types, contexts: Contexts) -> None:
+        self._runners, self._inputs, self._outputs, self._contexts = runners, inputs, outputs, contexts
         self._engine: ProgramEngine | None = None
         self._launches: dict[bytes, Launch] = {}
         """Those of `_engine`, by the inputs' shapes."""
@@ -64,67 +55,119 @@ class GpuKernel:
         shapes = dict(zip(self._inputs, _unpack(packed), strict=True))
         runner = self._runners.runner(shapes)
         if not is_direct(runner):
-            return self._through_host(runner, _placed(self._gpu, shapes, memoryview(addresses).cast("Q")))
+            return self._through_host(runner, self._placed(shapes, addresses))
         if runner is not self._engine or len(self._launches) >= _SHAPES_KEPT:
             self._engine, self._launches = runner, {}
-        launch = self._launches[packed] = self._in_place(runner, shapes)
+        program, sizes = select(runner.plan.programs, shapes)
+        specs = {spec.name: spec for spec in program.outputs}
+        self._check_types({name: spec.dtype for name, spec in specs.items()})
+        results = {name: tuple(evaluate(size, sizes) for size in specs[name].shape) for name in self._outputs}
+        launch = self._launches[packed] = _pack(results), self._in_place(runner, shapes, results)
         return launch
 
-    def _in_place(self, engine: ProgramEngine, shapes: Shapes) -> Launch:
-        program, sizes = select(engine.plan.programs, shapes)
-        specs = {spec.name: spec for spec in program.outputs}
-        for name in self._outputs:
-            _check_type(name, specs[name].dtype, self._outputs)
-        results = {name: tuple(evaluate(size, sizes) for size in specs[name].shape) for name in self._outputs}
-        context, turn, gpu, stream = self._contexts.of(engine), self._contexts.turn, self._gpu, self._stream
+    @abstractmethod
+    def _in_place(self, engine: ProgramEngine, shapes: Shapes, results: Shapes) -> Finish:
+        """A run that writes straight into ONNX Runtime's tensors."""
+
+    @abstractmethod
+    def _read(self, place: Placement, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def _write(self, address: int, values: Array) -> None: ...
+
+    def _through_host(self, runner: Runner, inputs: Places) -> Launch:
+        """For the CPU and for plans with islands, whose outputs' shapes only a run shows."""
+        given = runner.run({name: self._read(place, self._inputs[name]) for name, place in inputs.items()})
+        results = {name: np.asarray(given[name], order="C") for name in self._outputs}
+        self._check_types({name: values.dtype for name, values in results.items()})
+        shapes = {name: values.shape for name, values in results.items()}
+        return _pack(shapes), partial(self._deliver, results, shapes)
+
+    def _deliver(self, results: Mapping[str, Array], shapes: Shapes, addresses: bytes) -> None:
+        for name, place in self._placed(shapes, addresses, len(self._inputs)).items():
+            self._write(place.address, results[name])
+
+    def _placed(self, shapes: Shapes, addresses: bytes, skipped: int = 0) -> Places:
+        words = memoryview(addresses).cast("Q")[skipped:]
+        places = {name: Placement(address, shapes[name]) for name, address in zip(shapes, words, strict=False)}
+        for name, (address, shape) in places.items():
+            if math.prod(shape):
+                self._check_address(name, address)
+        return places
+
+    def _check_address(self, name: str, address: int) -> None:
+        if not address:
+            raise Error(f"Tensor {name!r} has no memory: the device is out of it, or a null address was bound")
+
+    def _check_types(self, given: Types) -> None:
+        for name, dtype in self._outputs.items():
+            if given[name] != dtype:
+                raise Error(f"An engine gives {name!r} as {given[name]}, not {dtype}; please report this bug")
+
+
+class HostKernel(Kernel):
+    def _in_place(self, engine: ProgramEngine, shapes: Shapes, results: Shapes) -> Finish:
+        @lru_cache(SCHEDULES_KEPT)
+        def arrays(addresses: bytes) -> tuple[dict[str, Array], dict[str, Array]]:
+            inputs, outputs = self._placed(shapes, addresses), self._placed(results, addresses, len(shapes))
+            feed = {name: self._read(place, self._inputs[name]) for name, place in inputs.items()}
+            return feed, {name: _array_at(place, self._outputs[name]) for name, place in outputs.items()}
+
+        return lambda addresses: self._contexts.run_into(engine, *arrays(addresses))
+
+    def _read(self, place: Placement, dtype: DType) -> Array:
+        values = _array_at(place, dtype)
+        values.flags.writeable = False
+        return values
+
+    def _write(self, address: int, values: Array) -> None:
+        _array_at(Placement(address, values.shape), values.dtype)[...] = values
+
+
+class GpuKernel(Kernel):
+    """All of its work is on one stream."""
+
+    def __init__(
+        self, runners: Runners, inputs: Types, outputs: Types, contexts: Contexts, gpu: Gpu, stream: int
+    ) -> None:
+        super().__init__(runners, inputs, outputs, contexts)
+        self._gpu, self._stream = gpu, stream
+
+    def _in_place(self, engine: ProgramEngine, shapes: Shapes, results: Shapes) -> Finish:
+        context, turn, stream = self._contexts.of(engine), self._contexts.turn, self._stream
 
         @lru_cache(SCHEDULES_KEPT)
-        def locate(addresses: bytes) -> tuple[dict[str, Placement], dict[str, Placement]]:
-            words = memoryview(addresses).cast("Q")
-            return _placed(gpu, shapes, words[: len(shapes)]), _placed(gpu, results, words[len(shapes) :])
+        def locate(addresses: bytes) -> tuple[Places, Places]:
+            return self._placed(shapes, addresses), self._placed(results, addresses, len(shapes))
 
         def enqueue(addresses: bytes) -> None:
             inputs, outputs = locate(addresses)
             with turn:
                 context.enqueue_at(inputs, outputs, stream)
 
-        return _pack(results.values()), enqueue
+        return enqueue
 
-    def _through_host(self, runner: Runner, inputs: Mapping[str, Placement]) -> Launch:
-        """For shapes that no engine takes, and for plans with CPU islands, whose outputs' shapes only a run shows."""
-        feed = {name: np.empty(shape, self._inputs[name]) for name, (_, shape) in inputs.items()}
-        for name, values in feed.items():
-            self._gpu.download(values, inputs[name].address, self._stream)
-        given = runner.run(feed)
-        results = {name: np.asarray(given[name], order="C") for name in self._outputs}
-        for name, values in results.items():
-            _check_type(name, values.dtype, self._outputs)
-        return _pack(values.shape for values in results.values()), partial(self._upload, results)
+    def _read(self, place: Placement, dtype: DType) -> Array:
+        values = np.empty(place.shape, dtype)
+        self._gpu.download(values, place.address, self._stream)
+        return values
 
-    def _upload(self, results: Mapping[str, Array], addresses: bytes) -> None:
-        shapes = {name: values.shape for name, values in results.items()}
-        for name, place in _placed(self._gpu, shapes, memoryview(addresses).cast("Q")[len(self._inputs) :]).items():
-            self._gpu.upload(place.address, results[name], self._stream)
+    def _write(self, address: int, values: Array) -> None:
+        self._gpu.upload(address, values, self._stream)
 
-
-def _placed(gpu: Gpu, shapes: Shapes, addresses: Sequence[int]) -> dict[str, Placement]:
-    """ONNX Runtime takes a caller's word for where a bound tensor is, and a kernel that faults ends CUDA."""
-    places = {name: Placement(address, shapes[name]) for name, address in zip(shapes, addresses, strict=True)}
-    for name, (address, shape) in places.items():
-        if math.prod(shape) and not address:
-            raise Error(f"Tensor {name!r} has no memory: the GPU is out of it, or a null address was bound")
-        if math.prod(shape) and not gpu.holds(address):
+    def _check_address(self, name: str, address: int) -> None:
+        """ONNX Runtime takes a caller's word for where a bound tensor is, and a kernel that faults ends CUDA."""
+        super()._check_address(name, address)
+        if not self._gpu.holds(address):
             raise Error(f"Tensor {name!r} is bound as being on this session's GPU, and it is not; move it there")
-    return places
 
 
-def _check_type(name: str, dtype: DType, declared: Types) -> None:
-    if dtype != declared[name]:
-        raise Error(f"An engine gives {name!r} as {dtype}, and the model has {declared[name]}; please report this bug")
+def _array_at(place: Placement, dtype: DType) -> Array:
+    return np.ndarray(place.shape, dtype, memoryview(_ANY_LENGTH.from_address(place.address)))
 
 
-def _pack(shapes: Iterable[Sequence[int]]) -> bytes:
-    return array("q", [word for shape in shapes for word in (len(shape), *shape)]).tobytes()
+def _pack(shapes: Shapes) -> bytes:
+    return array("q", [word for shape in shapes.values() for word in (len(shape), *shape)]).tobytes()
 
 
 def _unpack(packed: bytes) -> Iterable[tuple[int, ...]]:

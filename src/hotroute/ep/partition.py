@@ -15,7 +15,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.core.tensors import Array, Feed
 from hotroute.ep import caches
 from hotroute.ep.abi import Log
-from hotroute.ep.contexts import Contexts, Runner
+from hotroute.ep.contexts import Runner
 from hotroute.ep.engines import build_engine, load_engine
 from hotroute.ep.options import Options
 from hotroute.ep.shapes import Envelope, Ranges, Shapes, ranges_of
@@ -33,13 +33,9 @@ class Prebuilt:
     """The engine of an EPContext node, which refuses any shapes that it was not built for."""
 
     engine: Engine
-    contexts: Contexts
 
     def finished_engine(self) -> Engine:
         return self.engine
-
-    def run(self, feed: Feed) -> Mapping[str, Array]:
-        return self.contexts.run(self.engine, feed)
 
     def runner(self, shapes: Shapes) -> Runner:
         return self.engine
@@ -48,10 +44,8 @@ class Prebuilt:
 class Partition:
     """With open axes, its engine waits for the first run, and is built again when a run falls outside its ranges."""
 
-    def __init__(
-        self, name: str, model: Model, given: Sequence[Ranges], options: Options, contexts: Contexts, log: Log
-    ) -> None:
-        self._name, self._model, self._options, self._contexts, self._log = name, model, options, contexts, log
+    def __init__(self, name: str, model: Model, given: Sequence[Ranges], options: Options, log: Log) -> None:
+        self._name, self._model, self._options, self._log = name, model, options, log
         self._envelope = Envelope(model, given)
         self._lock = threading.Lock()
         self._engine: Engine | None = None
@@ -78,16 +72,20 @@ class Partition:
         return self._engine
 
     def run(self, feed: Feed) -> Mapping[str, Array]:
-        if (engine := self._engine) is not None:
-            try:
-                return self._contexts.run(engine, feed)
-            except Error:
-                if _takes(engine, _shapes(feed)):
-                    raise
-        return self._contexts.run(self.runner(_shapes(feed)), feed)
+        """Runs on the CPU engine, of which only a run shows whether it takes the shapes."""
+        assert self._engine is not None
+        try:
+            return self._engine.run(feed)
+        except Error:
+            self._envelope.check(shapes := {name: array.shape for name, array in feed.items()})
+        with self._lock:
+            host = self._on_host(shapes)
+        return host.run(feed)
 
     def runner(self, shapes: Shapes) -> Runner:
         """What runs these shapes. It may build an engine."""
+        if self._options.device == "cpu":
+            return self
         if (engine := self._engine) is not None and _takes(engine, shapes):
             return engine
         self._envelope.check(shapes)
@@ -156,10 +154,6 @@ class Partition:
                 value.type.tensor_type.ClearField("shape")
             self._host = Session(Model(proto, self._model.weights), Settings())
         return self._host
-
-
-def _shapes(feed: Feed) -> Shapes:
-    return {name: array.shape for name, array in feed.items()}
 
 
 def _takes(engine: Engine, shapes: Shapes) -> bool:

@@ -2,11 +2,10 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -22,7 +21,7 @@ from hotroute.ep.claims import find_groups
 from hotroute.ep.contexts import Contexts
 from hotroute.ep.engines import load_engine
 from hotroute.ep.graph import Graph, Node
-from hotroute.ep.kernels import GpuKernel, host_kernel
+from hotroute.ep.kernels import GpuKernel, HostKernel, Kernel
 from hotroute.ep.options import Options, read_options
 from hotroute.ep.partition import Partition, Prebuilt
 from hotroute.ep.reader import is_nested, read_graph, value_names
@@ -68,7 +67,7 @@ class Provider:
         for group in groups:
             self._ort.fuse(claims, group)
 
-    def compile(self, handle: int, fused: int, context_node: int) -> Callable[..., Any]:
+    def compile(self, handle: int, fused: int, context_node: int) -> Kernel:
         """`context_node` is where ONNX Runtime takes an EPContext node, if it is writing a model of them."""
         if isinstance(options := self._options, Exception):
             raise options
@@ -83,7 +82,7 @@ class Provider:
             source = partial(context.find_source, first, wanted, graph.path)
             engine = load_engine(plan, lambda: Model.open(source()), options, self._log)
             _check_interface(engine, graph, inputs, outputs)
-            runner = Prebuilt(engine, self._contexts)
+            runner = Prebuilt(engine)
         else:
             model = graph.model(graph.nodes, inputs, outputs)
             if options.dump_subgraphs:
@@ -92,7 +91,7 @@ class Provider:
                 weights_in = stripping.source_name(model, graph.path)
             nodes = (node.proto for node in graph.nodes)
             clips = {node.name: self._clips[node.output[0]] for node in nodes if node.output[0] in self._clips}
-            runner = Partition(name, model, self._given, replace(options, clips=clips), self._contexts, self._log)
+            runner = Partition(name, model, self._given, replace(options, clips=clips), self._log)
 
         if wanted.written_by_ort or wanted.written_by_us:
             engine = runner.finished_engine()
@@ -104,7 +103,7 @@ class Provider:
                 ctypes.c_size_t.from_address(context_node).value = ort.create_node(node)
         takes, gives = ({name: _dtype(graph, name) for name in names} for names in (inputs, outputs))
         if self._ordinal is None:
-            return host_kernel(runner, takes, gives)
+            return HostKernel(runner, takes, gives, self._contexts)
         return GpuKernel(runner, takes, gives, self._contexts, self._gpu, self._stream)
 
     def synchronize(self) -> None:

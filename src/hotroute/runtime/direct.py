@@ -18,6 +18,10 @@ class DirectContext(ProgramContext):
 
     def run(self, inputs: Feed) -> dict[str, Array]:
         """The feed takes the place of any bound inputs. Bound outputs are left for `enqueue` and not written."""
+        return self.run_into(inputs, {})
+
+    def run_into(self, inputs: Feed, given: Feed) -> dict[str, Array]:
+        """As `run`, but an output that is `given` a C-contiguous array of its shape and type is written there."""
         arrays = self._converted(inputs)
         placed = {name: Placement(self._storage.inputs[name].address, array.shape) for name, array in arrays.items()}
         device, stream = self._device, self._stream.handle
@@ -31,7 +35,7 @@ class DirectContext(ProgramContext):
                 schedule(stream)
                 outputs = {}
                 for name, shape in schedule.output_shapes.items():
-                    outputs[name] = np.empty(shape, self._output_specs[name].dtype)
+                    outputs[name] = given[name] if name in given else np.empty(shape, self._output_specs[name].dtype)
                     device.download(outputs[name], self._storage.outputs[name].address, stream)
             finally:
                 device.synchronize(stream)

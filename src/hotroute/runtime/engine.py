@@ -3,9 +3,9 @@
 import os
 import traceback
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
@@ -17,6 +17,8 @@ from hotroute.runtime.device import Device
 from hotroute.runtime.direct import DirectContext
 from hotroute.runtime.loaded import LoadedPlan, RunIsland
 from hotroute.runtime.pipeline import PipelineContext
+
+T = TypeVar("T")
 
 
 class ProgramEngine(Engine):
@@ -52,12 +54,16 @@ class ProgramEngine(Engine):
         self.plan = plan
 
     def run(self, inputs: Feed) -> dict[str, Array]:
+        return self.with_context(lambda context: context.run(inputs))
+
+    def with_context(self, use: Callable[[ProgramContext], T]) -> T:
+        """Lends out a context that no other thread is using."""
         try:
             context = self._idle.pop()
         except IndexError:
             context = self.context()
         try:
-            return context.run(inputs)
+            return use(context)
         finally:
             self._idle.append(context)
 
