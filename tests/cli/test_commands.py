@@ -106,3 +106,20 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "tune" in finished.stdout and "typer" in imported
     assert not imported & {"numpy", "onnx", "onnxruntime", "triton", "rich.console"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("run", "net.plan", "--inputs", ".", "-o", "in.npz"),
+        ("build", MODEL, *CPU, "--inputs", ".", "-o", "in.npz"),
+        ("run", "net.plan", "--inputs", "in.npz", "-o", MODEL),
+        ("bench", "net.plan", "--trace", MODEL),
+        ("tune-kernel", "--run", "echo 1", "--report", MODEL),
+        ("tune-kernel", "--run", "{binary}", "--build", "cp in.npz {binary}", "-o", "in.npz"),
+    ],
+)
+def test_no_output_replaces_a_model_or_a_file_that_is_named_indirectly(cli, plan, arguments):
+    before = Path(arguments[-1]).read_bytes()
+    assert f"give {arguments[-2]} another name" in cli(*arguments).refusal
+    assert Path(arguments[-1]).read_bytes() == before

@@ -47,7 +47,9 @@ def test_a_dry_run_lists_routes_and_writes_nothing(cli, sample):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (("--report", "models/net.onnx"), "ends in .html"),
+        (("--report", "sweep.txt"), "ends in .html"),
+        (("--report", "models/net.onnx"), "would replace"),
+        (("--report", "a.html", "--journal", "a.html"), "give --report another name"),
         (("--report", "absent/sweep.html"), "Cannot write absent/sweep.html"),
         (("--report", "a.html", "-o", "a.html"), "would replace"),
         (("--save-all", "absent/each"), "Cannot write absent/each"),

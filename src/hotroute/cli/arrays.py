@@ -87,7 +87,7 @@ def read(paths: Sequence[Path], tensors: Callable[[], Sequence[Declared]]) -> li
     """Each .npz is a sample. So is any other file if the model has one input; otherwise those of a folder make one."""
     tensors = cache(tensors)
     samples: dict[Path, dict[str, Array]] = {}
-    for file in dict.fromkeys(file for path in paths for file in _files(path)):
+    for file in files_of(paths):
         content = None if file.suffix.lower() in RAW_SUFFIXES else _load(file)
         if isinstance(content, dict):
             unnamed = list(content) == ["arr_0"] and len(tensors()) == 1  # from numpy.savez(file, array)
@@ -99,6 +99,11 @@ def read(paths: Sequence[Path], tensors: Callable[[], Sequence[Declared]]) -> li
             raise Error(f"{file} is the second file for {tensor.name!r} in its folder; give each sample a folder")
         sample[tensor.name] = read_raw_file(file, tensor) if content is None else content
     return list(samples.values())
+
+
+def files_of(paths: Sequence[Path] | None) -> list[Path]:
+    """The files that `read` opens, with those of each folder in its place."""
+    return list(dict.fromkeys(file for path in paths or () for file in _files(path)))
 
 
 def _outer(tensors: Sequence[Declared], io: str | None) -> list[Declared]:

@@ -80,10 +80,12 @@ def tune(
             routes = list_routes(model, samples, device, io, ranges, precision, space_file or space, search)
         reports.show({"routes": list(itertools.islice(routes, trials or _MOST_LISTED))}, reports.listed, as_json)
         return
-    others = [*(inputs or []), *(references or []), *(timing_cache or []), space_file, journal, hints, report]
-    path = outputs.plan_path(output, model, [*others, ep_context])
+    used = [*arrays.files_of(inputs), *arrays.files_of(references), *(timing_cache or []), space_file, journal, hints]
+    path = outputs.plan_path(output, model, [*used, report, ep_context])
+    if report:
+        outputs.check(report, [model, *used], "--report")
     if ep_context:
-        outputs.check(ep_context, [model, *others], "--ep-context")
+        outputs.check(ep_context, [model, *used, report], "--ep-context", is_model=True)
     with progress.shown() as view:
         result = hotroute.tune(
             model,
@@ -139,7 +141,7 @@ def build(
     """Build one route, with no search, and save its plan."""
     from hotroute.cli import arrays, outputs, profiles, progress, reports
 
-    path = outputs.plan_path(output, model, [*(inputs or []), *(timing_cache or [])])
+    path = outputs.plan_path(output, model, [*arrays.files_of(inputs), *(timing_cache or [])])
     with progress.shown() as view:
         engine = hotroute.build(
             model,
@@ -174,7 +176,7 @@ def rebuild(
     """Build a plan again, for another GPU."""
     from hotroute.cli import arrays, outputs, progress, reports
 
-    outputs.check_plan(output, [weights, *(inputs or []), *(timing_cache or [])])
+    outputs.check(output, [weights, *arrays.files_of(inputs), *(timing_cache or [])])
     with progress.shown() as view:
         engine = hotroute.rebuild(
             plan,
@@ -203,7 +205,7 @@ def refit(
     from hotroute.plan.file import read_plan
     from hotroute.runtime.engine import ProgramEngine
 
-    outputs.check_plan(output, [weights, *(inputs or [])])
+    outputs.check(output, [weights, *arrays.files_of(inputs)])
     with progress.shown():
         opened = read_plan(plan)
         engine = hotroute.load(plan) if opened.device == "cpu" else ProgramEngine(opened, None)
@@ -218,6 +220,6 @@ def strip(plan: Plan, output: Output, as_json: Json = False) -> None:
     from hotroute.cli import outputs, reports
     from hotroute.plan.file import read_plan, write_plan
 
-    outputs.check_plan(output, [plan])  # The plan may hold the only copy of the weights.
+    outputs.check(output, [plan])  # The plan may hold the only copy of the weights.
     write_plan(without_weights(read_plan(plan)), output)
     reports.show({"plan": str(output), "bytes": output.stat().st_size}, reports.stripped, as_json)

@@ -53,7 +53,7 @@ def tune_kernel(
 ) -> None:
     """Find the best compiler controls for a kernel."""
     from hotroute import kerneltune
-    from hotroute.cli import outputs, progress, reports
+    from hotroute.cli import arrays, outputs, progress, reports
     from hotroute.search.events import Event, TrialFinished
 
     if (kernel is None) == (run is None):
@@ -64,10 +64,11 @@ def tune_kernel(
         raise Error(f"--{min(given).replace('_', '-')} describes a benchmark, and goes with --run")
     if output and run is not None and not build:
         raise Error("There will be no binary for -o without --build; give both or neither")
-    sources = [kernel, acf, journal, *map(Path, inputs or [])]
-    for path, other in ((output, report), (report, output)):
+    named = [Path(word) for word in [*(inputs or []), *_words("--run", run), *_words("--build", build)]]
+    sources = [kernel, acf, journal, *(arrays.files_of(named) if kernel else named)]
+    for flag, path, other in (("-o", output, report), ("--report", report, output)):
         if path:
-            outputs.check(path, [*sources, other])
+            outputs.check(path, [*sources, other], flag)
 
     with progress.shown() as view:
 
@@ -96,7 +97,7 @@ def tune_kernel(
             arch=arch,
             device=device,
             compiler=compiler,
-            flags=_words(flags),
+            flags=_words("--flags", flags),
             metric=metric,
             threshold=threshold,
             search=search,
@@ -123,8 +124,8 @@ def _samples(paths: Sequence[str]) -> list[Any]:
     return arrays.read([Path(path) for path in paths], list)
 
 
-def _words(flags: str) -> list[str]:
+def _words(flag: str, text: str | None) -> list[str]:
     try:
-        return shlex.split(flags)
+        return shlex.split(text or "")
     except ValueError as error:
-        raise Error(f"Cannot split --flags {flags!r}: {error}") from error
+        raise Error(f"Cannot split {flag} {text!r}: {error}") from error

@@ -21,7 +21,7 @@ def run(
     from hotroute.cli import arrays, outputs, progress, reports
 
     if output:
-        outputs.check(output, [plan, *(inputs or [])])
+        outputs.check(output, [plan, *arrays.files_of(inputs)])
     with progress.shown():
         engine = hotroute.load(plan, device)
         results = engine.run(arrays.read_one(inputs or [], engine))
@@ -46,7 +46,7 @@ def bench(
     from hotroute.tuner.layers import profile_on_gpu
 
     if trace:
-        outputs.check(trace, [plan, *(inputs or [])], "--trace")
+        outputs.check(trace, [plan, *arrays.files_of(inputs)], "--trace")
     with progress.shown():
         engine = hotroute.load(plan, device)
         feed = arrays.read_one(inputs, engine) if inputs else latency.generated_feed(plan)

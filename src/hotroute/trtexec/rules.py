@@ -27,7 +27,6 @@ def check_paths(arguments: Arguments) -> None:
         if (file := arguments[flag]) is None or (flag is flags.CACHE and not is_sweep(arguments)):
             continue
         outputs.check(file, used, str(flag))
-        outputs.refuse_model_name(file, str(flag))
         used.append(file)
 
 
