@@ -75,3 +75,9 @@ def test_any_output_name_and_type_can_be_read_back_without_pickle():
     arrays.write(Path("out.npz"), outputs)
     read = {name: array.tolist() for name, array in np.load("out.npz", allow_pickle=False).items()}
     assert read == {"file": [0, 1], "a/b:0": [1.5], "text": ["é"]}
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_outputs_are_written_as_numbers(dtype):
+    arrays.write(Path("out.npz"), {"y": np.float32([1.5, -4]).astype(dtype)})
+    assert np.load("out.npz")["y"].tolist() == [1.5, -4]

@@ -92,3 +92,15 @@ def test_bench_without_inputs_asks_for_no_profile_on_the_cpu(cli, sample):
     cli("build", "models/net.onnx", "--device", "cpu")
     finished = cli("bench", "net.plan", "--duration", "0", "--json")
     assert finished.json["shapes"] == {"x": [1, 32], "shift": [1, 16]} and "profile" not in finished.err
+
+
+def test_an_output_that_is_a_sequence_is_listed_and_not_written_or_scored(cli):
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        g (float[3] x) => (seq(float[?]) y) <int64[2] cuts = {1, 2}> { y = SplitToSequence(x, cuts) }"""
+    onnx.save(onnx.parser.parse_model(text), "cut.onnx")
+    np.save("x.npy", np.float32([1, 2, 3]))
+    assert cli("build", "cut.onnx", "--device", "cpu").status == 0
+    plan = "cut.plan", "--inputs", "x.npy"
+    assert cli("run", *plan, "--json").json["outputs"] == [{"name": "y", "dtype": "object", "shape": None}]
+    assert "'y' is not a tensor" in cli("run", *plan, "-o", "out.npz").refusal
+    assert "'y' is a sequence of tensors that differ in shape" in cli("check", *plan).refusal

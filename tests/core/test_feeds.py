@@ -4,7 +4,7 @@ import pytest
 from hotroute import Error
 from hotroute.core.feeds import bind_sizes, check_feed
 from hotroute.core.sizes import symbol
-from hotroute.core.tensors import TensorSpec
+from hotroute.core.tensors import FLOAT8, TensorSpec
 
 N = symbol("n", 1, 2, 8)
 SPECS = [TensorSpec("tokens", np.dtype("int32"), (N,), (0, 9)), TensorSpec("x", np.dtype("float16"), (N, 3))]
@@ -73,3 +73,12 @@ def test_refusals(given, message):
 
 def test_sizes_from_shapes_alone():
     assert bind_sizes(SPECS, {"tokens": (8,), "x": (8, 3)}) == {"n": 8}
+
+
+@pytest.mark.parametrize("value", [1000, -np.inf])
+def test_a_float8_input_does_not_overflow_to_nan(value):
+    specs = [TensorSpec("x", FLOAT8, (2,))]
+    kept = check_feed(specs, {"x": np.float32([448, np.nan])})[0]["x"]
+    np.testing.assert_array_equal(kept.astype(np.float32), [448, np.nan])
+    with pytest.raises(Error, match=f"holds {value}, which overflows"):
+        check_feed(specs, {"x": np.float32([1, value])})

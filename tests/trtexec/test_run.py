@@ -258,3 +258,13 @@ def test_a_gpu_build_fills_the_timing_cache_and_then_reads_it(folder):
     filled = Path("t.cache").read_bytes()
     assert folder.run(line, device="cuda").verdict == "PASSED"
     assert filled and Path("t.cache").read_bytes() == filled
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--dumpOutput", "--exportOutput=o.json", "--dumpRawBindingsToFile", f"{CHECK} --accuracyThreshold=1"],
+)
+def test_an_output_that_is_a_sequence_is_refused_by_the_flags_that_need_a_tensor(folder, flag):
+    folder.model("(float[4, 32] x) => (seq(float[?, 32]) y) { y = SplitToSequence(x, cuts) }", cuts=np.array([1, 3]))
+    outcome = folder.run(flag)
+    assert outcome.verdict == "FAILED" and "'y' is not a tensor" in outcome.err

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from hotroute.core import limits
 from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
 from hotroute.core.files import replace_atomically
-from hotroute.core.tensors import BFLOAT16, Array, Feed
+from hotroute.core.tensors import Array, Feed, is_float, require_tensors
 from hotroute.model import Declared, Model
 
 _SUFFIXES = (".npz", ".npy")
@@ -77,10 +78,18 @@ def read_weights(path: Path) -> Path | Feed:
 
 def write(path: Path, arrays: Feed) -> None:
     """Writes an .npz file. `numpy.savez` would take an output called `file` for its own argument."""
+    require_tensors(arrays, "an .npz file cannot hold it")
     with replace_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, _storable(name, array), allow_pickle=False)
+
+
+def outline(name: str, value: object) -> dict[str, Any]:
+    """An output as `describe` lists it, with the shape that it has in this run."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return {"name": name, "dtype": "object", "shape": None}
+    return {"name": name, "dtype": value.dtype.name, "shape": list(value.shape)}
 
 
 def read(paths: Sequence[Path], tensors: Callable[[], Sequence[Declared]]) -> list[Feed]:
@@ -155,8 +164,8 @@ def _load(file: Path) -> Array | dict[str, Array]:
 
 
 def _storable(name: str, array: Array) -> Array:
-    """NumPy's format has no bfloat16, and would pickle strings that are held as objects."""
-    if array.dtype == BFLOAT16:
+    """NumPy's format has no bfloat16 or float8, and would pickle strings that are held as objects."""
+    if is_float(array.dtype) and not np.issubdtype(array.dtype, np.floating):
         return array.astype(np.float32)
     if array.dtype.kind != "O":
         return array

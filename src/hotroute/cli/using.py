@@ -27,7 +27,7 @@ def run(
         results = engine.run(arrays.read_one(inputs or [], engine))
     if output:
         arrays.write(output, results)
-    tensors = [{"name": name, "dtype": a.dtype.name, "shape": list(a.shape)} for name, a in results.items()]
+    tensors = [arrays.outline(name, value) for name, value in results.items()]
     reports.show({"outputs": tensors, "file": output and str(output)}, reports.ran, as_json)
 
 

@@ -51,8 +51,9 @@ class Engine(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """JSON-ready: `device`, `route`, `inputs`, `outputs`, `steps`, `fallback` and `fingerprint`.
+        """JSON-ready facts, to which each device adds its own.
 
+        All have `device`, `route`, `overrides`, `inputs`, `outputs`, `steps`, `fallback`, `stripped` and `fingerprint`.
         Two engines of one model with the same `fingerprint` run the same program.
         """
 

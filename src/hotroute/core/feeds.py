@@ -107,8 +107,10 @@ def _cast(name: str, array: Array, dtype: DType) -> Array:
     if is_float(array.dtype) and is_float(dtype):
         with np.errstate(over="ignore"):
             cast = array.astype(dtype)
-        if (infinite := np.isinf(cast)).any() and (lost := array[infinite & np.isfinite(array)]).size:
-            raise Error(f"Input {name!r} holds {float(lost[0]):g}, which overflows its type, {dtype}")
+        if (odd := ~np.isfinite(cast)).any():  # An 8-bit float may have no infinity, and overflows to NaN.
+            given, got = array[odd].astype(np.longdouble), cast[odd].astype(np.longdouble)
+            if (lost := given[(given != got) & ~np.isnan(given)]).size:
+                raise Error(f"Input {name!r} holds {float(lost[0]):g}, which overflows its type, {dtype}")
         return cast
     if array.dtype.kind in "biu" and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from hotroute.core.errors import Error
 from hotroute.core.sizes import Shape
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -26,6 +27,13 @@ FLOAT64: DType = np.dtype(np.float64)
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype in (BFLOAT16, FLOAT8)
+
+
+def require_tensors(outputs: Mapping[str, object], refused: str) -> None:
+    """On the CPU, an ONNX sequence, map or empty optional comes back as a list, a dict or None."""
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray | np.generic):
+            raise Error(f"Output {name!r} is not a tensor, so {refused}; read it from Python")
 
 
 @dataclass(frozen=True)

@@ -96,11 +96,11 @@ class Gate:
     def __init__(self, references: Sequence[Feed], metric: MetricLike = None, threshold: float | None = None) -> None:
         if not references or not all(references):
             raise Error("The accuracy gate needs at least one reference output for each sample")
-        self.references = [{name: np.asarray(array) for name, array in feed.items()} for feed in references]
         self._metric = check_gate(metric, threshold)
         self.name = _name(self._metric)
         preset = self._metric.threshold if isinstance(self._metric, Metric) else None
         try:
+            self.references = [{name: _array(name, value) for name, value in feed.items()} for feed in references]
             floor = max(self._losses(self.references).values())
             self.threshold = float(threshold or preset or self._noise_threshold(floor))
         except _Unscorable as problem:
@@ -160,7 +160,7 @@ class Gate:
         for name, reference in references.items():
             if name not in outputs:
                 raise _Unscorable(f"there is no output {name!r}, only {', '.join(map(repr, outputs))}")
-            _check_form(name, np.asarray(outputs[name]), reference)
+            _check_form(name, _array(name, outputs[name]), reference)
         if isinstance(metric := self._metric, Metric):
             losses = {name: _score(metric, np.asarray(outputs[name]), ref) for name, ref in references.items()}
         else:
@@ -172,6 +172,13 @@ class Gate:
             if not math.isfinite(loss):
                 raise _Unscorable(f"the {self.name} loss is {loss}")
         return losses
+
+
+def _array(name: str, value: object) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise _Unscorable(f"output {name!r} is a sequence of tensors that differ in shape") from None
 
 
 def _check_form(name: str, actual: Array, reference: Array) -> None:

@@ -14,7 +14,7 @@ from hotroute.core.errors import Error
 from hotroute.core.files import replace_atomically
 from hotroute.core.options import BuildOptions
 from hotroute.core.raw import dimensions
-from hotroute.core.tensors import Feed
+from hotroute.core.tensors import Feed, require_tensors
 from hotroute.model import Model
 from hotroute.model.profiles import signatures
 from hotroute.model.refitting import model_of
@@ -136,6 +136,9 @@ def _check(workload: Workload, engine: Engine, feeds: Sequence[Feed]) -> list[st
 
 
 def _report_outputs(arguments: Arguments, feed: Feed, outputs: Feed) -> None:
+    for flag in (flags.EXPORT_OUTPUT, flags.DUMP_OUTPUT, flags.DUMP_RAW):
+        if flag in arguments:
+            require_tensors(outputs, f"{flag} cannot write it")
     if flags.EXPORT_OUTPUT in arguments:
         _export(arguments[flags.EXPORT_OUTPUT], tensors.as_json(outputs))
     if flags.DUMP_OUTPUT in arguments:

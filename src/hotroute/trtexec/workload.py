@@ -9,7 +9,7 @@ from hotroute.core.errors import Error
 from hotroute.core.feeds import bind_sizes
 from hotroute.core.raw import dimensions, read_raw
 from hotroute.core.sizes import typical
-from hotroute.core.tensors import Array, Feed, TensorSpec, is_float
+from hotroute.core.tensors import Array, Feed, TensorSpec, is_float, require_tensors
 from hotroute.model import Model
 from hotroute.model.profiles import Signature
 from hotroute.model.samples import generate
@@ -61,7 +61,8 @@ class Workload:
         """A raw file has no shape of its own, so each takes that of its output."""
         types = {declared.name: declared.outer_type(self.io) for declared in self.model.outputs}
         files = by_tensor(pair[flags.REFERENCES], "output", list(types))
-        return {name: read_raw(file, name, types[name], np.shape(outputs[name])) for name, file in files.items()}
+        require_tensors({name: outputs[name] for name in files}, "a raw file cannot be its reference")
+        return {name: read_raw(file, name, types[name], outputs[name].shape) for name, file in files.items()}
 
     def _generated(self, specs: Sequence[TensorSpec]) -> Feed:
         """Floats are uniform, as in trtexec. Its random integers would be refused as indices, and break masks."""
