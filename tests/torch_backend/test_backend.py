@@ -71,6 +71,23 @@ def test_changed_weights_and_other_instances_are_never_stale(builds):
     assert [len(engine["inputs"]) for engine in builds[2:]] == [1, 2]  # A weight that keeps changing becomes an input.
 
 
+def test_a_new_view_of_a_weights_memory_is_never_stale(builds, caplog):
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.randn(4)
+    fast, weight = compiled(model, strict=False, device="sim"), model[0].weight
+    for view in (weight.data, weight.data, weight.data.t()):
+        weight.data = view
+        assert_close(fast(x), model(x))
+    assert len(builds) == 2 and "left to PyTorch" not in caplog.text
+    weight.data = weight.data[:3]
+    assert_close(fast(x), model(x))
+
+
+def test_the_two_zeros_are_different_numbers():
+    fast, x = compiled(lambda x, divisor: x / divisor), torch.ones(2)
+    for divisor in (2.0, 0.0, -0.0):
+        assert_close(fast(x, divisor), x / divisor)
+
+
 def test_a_weight_that_cannot_be_watched_is_an_input(builds, caplog):
     model, x, values = nn.Sequential(nn.Linear(8, 4)), torch.randn(2, 8), np.ones((4, 8), np.float32)
     model[0].weight = nn.Parameter(torch.from_numpy(values))

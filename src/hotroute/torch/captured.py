@@ -74,6 +74,11 @@ class Captured:
             raise Unsupported("it leaves gradients switched on or off")
         return devices.pop()
 
+    def check_weights(self, arguments: Sequence[Any]) -> None:
+        """The results' shapes are those of the trace, which Dynamo goes on using after a weight is resized."""
+        if any(arguments[i].shape != self._arguments[i].shape for i in self.weights):
+            raise Unsupported("a weight's shape has changed since it was traced; call torch.compiler.reset()")
+
     def dynamic_axes(self, position: int) -> list[int]:
         shape = self._arguments[position].shape
         return [axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt) and _free_symbols(size)]
@@ -89,8 +94,10 @@ class Captured:
         """The shape of each tensor among the results, and the value of each integer."""
         return self._result_sizes(tuple(arguments[i] for i in self._symbols))
 
-    def number_values(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(arguments[i].item() if torch.is_tensor(arguments[i]) else arguments[i] for i in self.numbers)
+    def number_values(self, arguments: Sequence[Any]) -> tuple[str, ...]:
+        """As text, which tells 0.0 from -0.0, and in which a NaN equals itself."""
+        numbers = (arguments[i] for i in self.numbers)
+        return tuple(repr(number.item() if torch.is_tensor(number) else number) for number in numbers)
 
     def _evaluate_results(self, integers: tuple[int, ...]) -> list[tuple[int, ...] | int]:
         values = dict(zip(self._symbols.values(), integers, strict=True))

@@ -65,7 +65,7 @@ class _Instance:
     constants: dict[int, Stamp]
     """The weights that are built in, by position."""
     changes: Counter[int] = field(default_factory=Counter)
-    runners: dict[tuple[Any, ...], list[Runner]] = field(default_factory=dict)
+    runners: dict[tuple[str, ...], list[Runner]] = field(default_factory=dict)
     """By the values of the graph's numbers."""
 
     def refresh(self, arguments: Sequence[Any]) -> None:
@@ -113,6 +113,7 @@ class _Compiled:
                 return runner
         inputs = [i for i in self._captured.tensors if i not in instance.constants]
         try:
+            self._captured.check_weights(arguments)
             if numbers not in instance.runners and len(instance.runners) == _MOST_VARIANTS:
                 raise Unsupported(f"its Python numbers have had over {_MOST_VARIANTS} values; pass them as tensors")
             if sum(runner.covers(arguments) for runner in instance.runners.get(numbers, ())) >= _MOST_VARIANTS:

@@ -13,14 +13,17 @@ from typing import Any, TypeAlias
 
 import torch
 
-Stamp: TypeAlias = tuple[bytes, int]
+Stamp: TypeAlias = tuple[bytes, int, tuple[int, ...], tuple[int, ...], Any]
 
 _digests: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def stamps(tensors: list[torch.Tensor]) -> list[Stamp | None]:
-    """Equal stamps mean equal values, for one shape and type. None is for memory that cannot be watched."""
+    """Equal stamps mean equal values. None is for memory that cannot be watched.
+
+    A stamp covers how the tensor views its memory, since Dynamo's guards do not look at a parameter a second time.
+    """
     with _lock:
         return list(map(_stamp, tensors))
 
@@ -30,7 +33,7 @@ def _stamp(tensor: torch.Tensor) -> Stamp | None:
     digest = _digests.get(storage, b"")
     if digest == b"" or (digest and not torch._C._is_cow_tensor(tensor)):
         digest = _digests[storage] = _watch(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-    return None if digest is None else (digest, tensor.storage_offset())
+    return None if digest is None else (digest, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _watch(whole: torch.Tensor) -> bytes | None:
