@@ -274,6 +274,10 @@ MISTAKES = [
     (lambda n, x: n.add_constant((2, 2), normal(3)), "do not fill"),
     (lambda n, x: n.add_concatenation([x, n.add_constant((2,), normal(2)).get_output(0)]), "do not fit together"),
     (lambda n, x: n.add_concatenation([x, n.add_cast(x, trt.int32).get_output(0)]), "add_cast"),
+    (lambda n, x: with_settings(n.add_concatenation([x, x]), axis=None), "axis must be an integer"),
+    (lambda n, x: n.add_gather(x, n.add_shape(x).get_output(0), None), "an integer, not None"),
+    (lambda n, x: with_settings(n.add_normalization(x, x, x, 8), epsilon=None), "epsilon must be a number"),
+    (lambda n, x: n.add_convolution_nd(x, 2.0, (3, 3), normal(54)), "num_output_maps must be an integer"),
     (rounded_up, "wholly past axis 2"),
     (open_ended, "negative size"),
     (cyclic, "its own output"),
@@ -287,6 +291,31 @@ def test_a_mistake_names_its_layer(add, message):
     layer.name = "culprit"
     with pytest.raises(Error, match=f"'culprit'.*{message}"):
         s.output(layer).build()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float16])
+def test_a_clip_may_have_a_bound_that_its_type_cannot_hold(dtype):
+    s, x = Script(), np.array([-9, 0, 9], dtype)
+    s.output(with_settings(s.network.add_activation(s.input(x), trt.ActivationType.CLIP), alpha=-2, beta=3e38))
+    assert s.run()["y"].tolist() == [-2, 0, 9]
+
+
+def test_numpy_integers_serve_as_indices_and_masks():
+    s, x = Script(), normal(2, 3)
+    s.input(x)
+    s.output(s.network.add_reduce(s.network.get_input(np.int64(0)), trt.ReduceOperation.MAX, np.int64(2), False))
+    assert s.run()["y"].tolist() == x.max(1).tolist()
+
+
+def test_names_are_strings():
+    s = Script()
+    x = s.network.add_input("x", trt.float32, (-1,))
+    with pytest.raises(Error, match="must be a string, not 5"):
+        x.set_dimension_name(0, 5)
+    layer = s.network.add_identity(x)
+    for name in (3, ""):
+        with pytest.raises(Error, match=f"is called {name!r}"):
+            s.output(layer, name).build()
 
 
 def test_mistakes_in_the_network():

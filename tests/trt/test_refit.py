@@ -77,3 +77,16 @@ def test_a_hand_built_network_is_refitted_by_layer_and_role(script):
     assert all(refitter.set_weights(*key, value) for key, value in new.items()) and refitter.refit_cuda_engine()
     expected = np.einsum("nchw,fc->nfhw", x.astype(np.float64), kernel[:, :, 0, 0]) + bias[:, None, None] + shift
     assert_allclose(infer(engine.create_execution_context(), **script.feed)["y"], expected, atol=1e-5)
+
+
+def test_constant_layers_with_one_name_can_each_be_refitted():
+    s, values = Script(), [normal(8, seed=seed) for seed in range(5)]
+    constants = [s.network.add_constant((8,), array) for array in values[:2]]
+    for layer in constants:
+        layer.name = "twin"
+    engine = s.output(s.network.add_concatenation([s.input(values[2]), *(c.get_output(0) for c in constants)])).build()
+    refitter = Refitter(engine, s.logger)
+    for name, array in zip(refitter.get_all()[0], values[3:], strict=True):
+        refitter.set_weights(name, WeightsRole.CONSTANT, array)
+    refitter.refit_cuda_engine()
+    assert_allclose(infer(engine.create_execution_context(), **s.feed)["y"], np.concatenate(values[2:]))

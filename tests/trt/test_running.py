@@ -120,6 +120,16 @@ def test_the_cpu_finds_output_shapes_that_onnx_cannot_infer():
     assert_array_equal(outputs["y"], normal(9)[:3])
 
 
+@pytest.mark.parametrize("node", ["Slice(x, z, n)", "Slice(x, n, z8)", "Reshape(x, n8)"])
+def test_the_cpu_does_not_take_a_shape_on_zeros_for_one_that_the_data_decides(node):
+    graph = f"(float[8] x, int64[1] n) => (float[m] y) {{ n8 = Add(n, z5) y = {node} }}"
+    engine = Script().parse(onnx_text(graph, z=np.array([0]), z5=np.array([5]), z8=np.array([8]))).load()
+    x, n, y = normal(8), np.array([3]), np.zeros(8, np.float32)
+    assert engine.get_tensor_shape("y") == (-1,)
+    with pytest.raises(Error, match=r"depends? on the data"):
+        engine.create_execution_context().execute_v2([array.ctypes.data for array in (x, n, y)])
+
+
 def test_a_node_with_no_kernel_falls_back_with_a_warning():
     model = onnx_text("(float[n, 2, 2] x) => (float[n] y) { r = Relu(x) [det] d = Det(r) y = Neg(d) }")
     s, x = Script("sim").parse(model).profile(x=((1, 2, 2), (2, 2, 2), (4, 2, 2))), normal(3, 2, 2) + 1

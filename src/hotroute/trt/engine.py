@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class ICudaEngine(Interface):
             ends = [{end for size in axis for end in bounds(size)} for axis in axes]
             self._dims[name] = Dims(min(sizes) if len(sizes) == 1 else -1 for sizes in ends)
         if not any(-1 in self._dims[name] for name in self._inputs):
-            with suppress(Error) if plan.stripped else nullcontext():  # On the CPU, finding a shape may take a run.
+            with suppress(Error):  # On the CPU, finding a shape may take a run. If that fails, a context says why.
                 self._dims |= self._shapes.outputs(0, {name: self._dims[name] for name in self._inputs})
 
     def __len__(self) -> int:

@@ -69,6 +69,8 @@ class ITensor(Interface):
         """Input axes with the same name must be equal in each run."""
         if isinstance(item(self._axes, index, "axis"), int):
             raise NotOffered(f"A name for the fixed axis {index} of {self.name!r}")
+        if not isinstance(name, str):
+            raise Error(f"The name of an axis must be a string, not {name!r}")
         self._declare(name if axis == index else size for axis, size in enumerate(self._axes))
 
     def get_dimension_name(self, index: int) -> str:
@@ -242,7 +244,10 @@ class Graph:
     def _check_interface(self) -> None:
         if not self.outputs:
             raise Error("The network has no output; call network.mark_output(tensor), or check that parsing succeeded")
-        name, count = Counter(tensor.name for tensor in (*self.inputs, *self.outputs)).most_common(1)[0]
+        names = [tensor.name for tensor in (*self.inputs, *self.outputs)]
+        if wrong := [name for name in names if not (isinstance(name, str) and name)]:
+            raise Error(f"An input or output is called {wrong[0]!r}; give it a string that is not empty")
+        name, count = Counter(names).most_common(1)[0]
         if count > 1:
             raise Error(f"{count} inputs and outputs are called {name!r}; rename one, or add an identity layer")
         for layer in self.layers:
@@ -340,7 +345,7 @@ def _write(layer: ILayer, writer: Writer) -> None:
     with _blaming(layer):
         if writer.opset < _OLDEST_OPSET:
             raise Error(f"the parsed model has opset {writer.opset}; export it with {_OLDEST_OPSET} or later")
-        writer.begin(layer.name)
+        writer.begin(str(layer.name))
         layer._emit(writer)
 
 

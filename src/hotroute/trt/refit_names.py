@@ -20,8 +20,12 @@ _ADDED = "trt:"
 
 
 def with_layer_names(model: Model, layers: Iterable[ILayer]) -> Model:
-    """A constant layer becomes no node, so its name goes into the model's metadata."""
-    constants = {layer.name: layer._outputs[0]._key for layer in layers if isinstance(layer, IConstantLayer)}
+    """A constant layer becomes no node, so its name goes into the model's metadata. A repeated one is numbered."""
+    constants: dict[str, str] = {}
+    for number, layer in enumerate(layers):
+        if isinstance(layer, IConstantLayer):
+            name = f"{layer.name}/Constant_{number}" if layer.name in constants else layer.name
+            constants[name] = layer._outputs[0]._key
     if not constants:
         return model
     proto = onnx.ModelProto()

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from hotroute.core.engine import Engine
+from hotroute.core.errors import Error
 from hotroute.core.feeds import bind_sizes
 from hotroute.core.options import Profile
 from hotroute.core.sizes import Size, Sizes, Symbol, evaluate, leaves
@@ -81,8 +82,31 @@ def _host_outputs(engine: Engine, model: Model, inputs: Shapes) -> dict[str, Dim
         return known
     if any(node.op_type in _DATA_DEPENDENT for node in proto.graph.node):
         return {name: known.get(name, Dims([-1])) for name in shapes}
+    return _shapes_by_running(engine, model, inputs)
+
+
+def _shapes_by_running(engine: Engine, model: Model, inputs: Shapes) -> dict[str, Dims]:
+    """A scalar or a vector may hold sizes, so a second run has ones there. A size that differs then is -1."""
     zeros = {d.name: np.zeros(inputs[d.name], d.dtype) for d in model.inputs}
-    return {name: Dims(array.shape) for name, array in engine.run(zeros).items()}
+    ones = {name: np.ones_like(array) for name, array in zeros.items() if array.ndim <= 1}
+    runs, failures = [], []
+    for feed in [zeros, zeros | ones] if ones else [zeros]:
+        try:
+            runs.append({name: array.shape for name, array in engine.run(feed).items()})
+        except Error as error:
+            failures.append(error)
+    if not runs:
+        raise Error(
+            f"A run on zeros did not find the outputs' shapes. {failures[0]} "
+            "If they depend on the data, run this model with hotroute.load(...).run"
+        )
+    return {name: _agreed(shape, runs[-1][name]) for name, shape in runs[0].items()}
+
+
+def _agreed(first: tuple[int, ...], second: tuple[int, ...]) -> Dims:
+    if len(first) != len(second):
+        return Dims([-1])
+    return Dims(a if a == b else -1 for a, b in zip(first, second, strict=True))
 
 
 def _size(size: Size | None, sizes: Sizes) -> int:

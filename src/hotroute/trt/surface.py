@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from enum import EnumType, IntEnum
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from hotroute.core.errors import Error
@@ -78,6 +79,6 @@ class Choice(IntEnum, metaclass=_Choices):
 
 def item(items: Sequence[T], index: int, what: str) -> T:
     """`items[index]`, for the many getters that take an index."""
-    if not isinstance(index, int) or not 0 <= index < len(items):
+    if not isinstance(index, Integral) or not 0 <= index < len(items):
         raise Error(f"There is no {what} {index!r}; there are {len(items)}, counted from 0")
     return items[index]

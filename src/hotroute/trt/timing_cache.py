@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hotroute.builder.timing_cache import TimingCache
+from hotroute.core.errors import Error
 from hotroute.trt.surface import Interface
 from hotroute.trt.values import IHostMemory, as_bytes
 
@@ -24,6 +25,8 @@ class ITimingCache(Interface):
 
     def combine(self, input_cache: ITimingCache, ignore_mismatch: bool) -> bool:
         """Where both have a record, this cache's stays."""
+        if not isinstance(input_cache, ITimingCache):
+            raise Error(f"Expected what config.create_timing_cache(data) returns, not {type(input_cache).__name__}")
         self._records.merge(input_cache._records)
         return True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -148,6 +149,19 @@ class IHostMemory(Interface, bytes):
     @property
     def dtype(self) -> DataType:
         return DataType.INT8
+
+
+def as_integer(value: Any, setting: str) -> int:
+    if not isinstance(value, Integral):
+        raise Error(f"its {setting} must be an integer, not {value!r}")
+    return int(value)
+
+
+def as_float(value: Any, setting: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise Error(f"its {setting} must be a number, not {value!r}") from None
 
 
 def as_bytes(data: Any, what: str) -> bytes:

@@ -13,7 +13,7 @@ from hotroute.trt.enums import MatrixOperation, PaddingMode, PoolingType
 from hotroute.trt.graph import ILayer, ITensor
 from hotroute.trt.layers.pointwise import unified
 from hotroute.trt.surface import NotOffered
-from hotroute.trt.values import Dims, Weights
+from hotroute.trt.values import Dims, Weights, as_integer
 from hotroute.trt.writer import Writer
 
 
@@ -98,11 +98,9 @@ class IConvolutionLayer(_WindowLayer):
     def _write(self, w: Writer, x: ITensor) -> str:
         if self.padding_mode == PaddingMode.EXPLICIT_ROUND_UP:
             raise NotOffered(f"{self.padding_mode} for a convolution")
-        size, maps, groups = Dims(self.kernel_size_nd), self.num_output_maps, self.num_groups
-        attributes = self._window(x, size, dilation := Dims(self.dilation_nd)) | {
-            "dilations": dilation,
-            "group": groups,
-        }
+        size, dilation = Dims(self.kernel_size_nd), Dims(self.dilation_nd)
+        maps, groups = as_integer(self.num_output_maps, "num_output_maps"), as_integer(self.num_groups, "num_groups")
+        attributes = self._window(x, size, dilation) | {"dilations": dilation, "group": groups}
         kernel, bias, channels = Weights(self.kernel), Weights(self.bias), x.shape[1]
         if min(channels, maps, groups) < 1 or channels % groups or maps % groups:
             raise Error(f"{channels} input and {maps} output channels do not divide into {groups} groups")

@@ -9,7 +9,7 @@ from hotroute.core.tensors import INT64, Array
 from hotroute.trt.graph import ILayer, ITensor
 from hotroute.trt.layers.pointwise import unified
 from hotroute.trt.surface import NotOffered
-from hotroute.trt.values import Dims, Weights
+from hotroute.trt.values import Dims, Weights, as_integer
 from hotroute.trt.writer import Writer
 
 _BEFORE_THE_START = -(2**63)
@@ -60,7 +60,7 @@ class IConcatenationLayer(ILayer):
     axis: int
 
     def _write(self, w: Writer, *inputs: ITensor) -> str:
-        return w.op("Concat", *unified(w, *inputs)[0], axis=self.axis)
+        return w.op("Concat", *unified(w, *inputs)[0], axis=as_integer(self.axis, "axis"))
 
 
 @dataclass(eq=False)
@@ -106,7 +106,7 @@ class IGatherLayer(ILayer):
     axis: int
 
     def _write(self, w: Writer, x: ITensor, indices: ITensor) -> str:
-        return w.op("Gather", x._key, indices._key, axis=self.axis)
+        return w.op("Gather", x._key, indices._key, axis=as_integer(self.axis, "axis"))
 
 
 def _transposed(w: Writer, value: str, permutation: Sequence[int] | None, rank: int) -> str:

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from hotroute.core.errors import Error
-from hotroute.core.tensors import FLOAT32, DType, is_float
+from hotroute.core.tensors import FLOAT32, Array, DType, is_float
 from hotroute.trt.enums import ActivationType, ElementWiseOperation, UnaryOperation
 from hotroute.trt.graph import ILayer, ITensor
-from hotroute.trt.values import DataType, numpy_type
+from hotroute.trt.values import DataType, as_float, numpy_type
 from hotroute.trt.writer import Writer
 
 _BINARY = {"SUM": "Add", "PROD": "Mul"}
@@ -74,7 +76,8 @@ class IActivationLayer(ILayer):
             case ActivationType.HARD_SIGMOID:
                 return w.op("HardSigmoid", x, alpha=self._given("alpha"), beta=self._given("beta"))
             case ActivationType.CLIP:
-                return w.op("Clip", x, number(self._given("alpha")), number(self._given("beta")))
+                bounds = (_bound(self._given(parameter), tensor._dtype) for parameter in ("alpha", "beta"))
+                return w.op("Clip", x, *(w.constant(bound, tensor._dtype) for bound in bounds))
             case ActivationType.SOFTPLUS | ActivationType.SCALED_TANH:
                 curve = "Softplus" if kind == ActivationType.SOFTPLUS else "Tanh"
                 return times(w.op(curve, times(x, self._given("beta"))), self._given("alpha"))
@@ -89,7 +92,7 @@ class IActivationLayer(ILayer):
     def _given(self, parameter: str) -> float:
         if (value := getattr(self, parameter)) is None:
             raise Error(f"{self.type} reads {parameter}; set layer.{parameter}")
-        return float(value)
+        return as_float(value, parameter)
 
 
 @dataclass(eq=False)
@@ -103,3 +106,11 @@ class ICastLayer(ILayer):
 class IIdentityLayer(ILayer):
     def _write(self, w: Writer, x: ITensor) -> str:
         return x._key
+
+
+def _bound(value: float, dtype: DType) -> Array:
+    """A script leaves one side of a clip open with a number that the type cannot hold."""
+    if dtype.kind in "iu" and not math.isnan(value):
+        value = min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return np.array(value).astype(dtype)

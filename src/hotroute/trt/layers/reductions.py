@@ -1,11 +1,13 @@
 """Layers that reduce over axes, which a bit mask selects."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from hotroute.core.errors import Error
 from hotroute.core.tensors import FLOAT32
 from hotroute.trt.enums import ReduceOperation
 from hotroute.trt.graph import ILayer, ITensor
+from hotroute.trt.values import as_float, as_integer
 from hotroute.trt.writer import Writer
 
 
@@ -42,10 +44,9 @@ class INormalizationLayer(ILayer):
     def _write(self, w: Writer, *inputs: ITensor) -> str:
         x, axes = inputs[0], _selected(self.axes, inputs[0])
         value, scale, bias = (w.cast(tensor._key, tensor._dtype, FLOAT32) for tensor in inputs)
-        if self.num_groups == 1:
+        if (groups := as_integer(self.num_groups, "num_groups")) == 1:
             result = _affine(w, self._normalized(w, value, axes), scale, bias)
         else:
-            groups = self.num_groups
             if [axis for axis in axes if axis != 1] != list(range(2, x._rank)) or groups < 1 or x.shape[1] % groups:
                 raise Error(f"{groups} groups must divide the channels of {x.shape}, and its axes be all after those")
             result = self._normalized(w, w.op("Reshape", value, w.integers([0, groups, -1])), [2])
@@ -59,7 +60,8 @@ class INormalizationLayer(ILayer):
     def _normalized(self, w: Writer, x: str, axes: list[int]) -> str:
         centred = w.op("Sub", x, w.reduce("ReduceMean", x, axes, keep=True))
         variance = w.reduce("ReduceMean", w.op("Mul", centred, centred), axes, keep=True)
-        return w.op("Div", centred, w.op("Sqrt", w.op("Add", variance, w.constant(self.epsilon, FLOAT32))))
+        epsilon = w.constant(as_float(self.epsilon, "epsilon"), FLOAT32)
+        return w.op("Div", centred, w.op("Sqrt", w.op("Add", variance, epsilon)))
 
 
 def _affine(w: Writer, x: str, scale: str, bias: str) -> str:
@@ -67,6 +69,6 @@ def _affine(w: Writer, x: str, scale: str, bias: str) -> str:
 
 
 def _selected(mask: int, x: ITensor) -> list[int]:
-    if not isinstance(mask, int) or not 0 < mask < 1 << x._rank:
+    if not isinstance(mask, Integral) or not 0 < mask < 1 << x._rank:
         raise Error(f"its axes must be a bit mask over the {x._rank} axes of {x.shape}, such as 1 << 0, not {mask!r}")
     return [axis for axis in range(x._rank) if mask >> axis & 1]
