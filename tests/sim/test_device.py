@@ -66,6 +66,22 @@ def test_ragged_matmul_with_a_run_time_loop(name, dtype):
     np.testing.assert_allclose(c, a.astype(float) @ b.astype(float), atol=2e-5)
 
 
+def test_and_and_or_give_a_constant_operand_and_skip_what_follows_it():
+    source = kernel(
+        {"y": "*i32"},
+        """
+        absent: tl.constexpr = None
+        tl.store(y, absent or 4)
+        tl.store(y + 1, 3 and 5)
+        if absent is not None and tl.load(absent) > 0:
+            tl.store(y + 2, 1)
+        if absent is None and tl.load(y) == 4:
+            tl.store(y + 3, 1)
+        """,
+    )
+    assert launch(source, np.zeros(4, np.int32)).tolist() == [4, 5, 0, 1]
+
+
 def test_int8_matmul_is_exact():
     a, b = (normal(40, 64) * 30).astype(np.int8), (normal(64, 32) * 30).astype(np.int8)
     source = handwritten.matmul("i8", "int32", "i32")

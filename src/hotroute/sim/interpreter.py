@@ -133,10 +133,15 @@ class Interpreter:
             return self.method(value, f"__{name}__")
         return getattr(operator, f"__{name}__")(value)
 
-    def logical(self, name: str, *values: Any) -> Any:
-        if any(type(value) is tl.tensor for value in values):
-            return reduce(lambda a, b: self.method(self.variable(a), f"logical_{name}", b), values)
-        return (all if name == "and" else any)(values)
+    def logical(self, name: str, *operands: Callable[[], Any]) -> Any:
+        """As in the compiler, a constant that settles it is the result, and what follows that is not evaluated."""
+        tensors = []
+        for operand in operands:
+            if type(value := operand()) is tl.tensor:
+                tensors.append(value)
+            elif bool(value) == (name == "or"):
+                return value
+        return reduce(lambda a, b: self.method(a, f"logical_{name}", b), tensors) if tensors else value
 
     def truth(self, value: Any) -> bool:
         return bool(_number(value))

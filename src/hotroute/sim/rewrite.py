@@ -100,7 +100,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
-        return _hook("logical", node, _OPERATORS[type(node.op)], *node.values)
+        operands = (ast.Lambda(ast.arguments([], [], None, [], [], None, []), value) for value in node.values)
+        return _hook("logical", node, _OPERATORS[type(node.op)], *operands)
 
     def visit_If(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
         self.generic_visit(node)
