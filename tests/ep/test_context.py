@@ -175,3 +175,8 @@ def test_a_model_of_the_first_release_still_runs(name, device):
     ours = session(Path(__file__).parents[1] / "formats/v1" / name, device)
     assert_matches(ours, dense(), x=normal(3, 32))
     assert what_ran(ours) == (1, [])
+
+
+def test_only_an_engine_is_saved_as_a_context_model():
+    with pytest.raises(hotroute.Error, match="Expected an engine"):
+        ep.save_context_model("model.plan", "model_ctx.onnx")

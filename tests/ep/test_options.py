@@ -54,9 +54,10 @@ def test_fp16_changes_the_answers_a_little(device_name):
         assert_matches(ours, dense(), x=normal(3, 32))
 
 
-def test_the_norm_fallback_stores_a_norms_input_in_float32():
+@pytest.mark.parametrize("norm", ["LayerNormalization", "SimplifiedLayerNormalization"])
+def test_the_norm_fallback_stores_a_norms_input_in_float32(norm):
     source = Case(
-        "(float[4, 32] x) => (float[4, 32] y) { a = MatMul(x, w)  b = LayerNormalization(a, gain)  y = MatMul(b, w) }",
+        f"(float[4, 32] x) => (float[4, 32] y) {{ a = MatMul(x, w)  b = {norm}(a, gain)  y = MatMul(b, w) }}",
         {"w": normal(32, 32), "gain": normal(32)},
         [],
     ).model
@@ -96,6 +97,8 @@ def test_a_journal_gives_its_fastest_passing_route():
         ({"user_compute_stream": 64}, "add the provider HotrouteCudaExecutionProvider"),
         ({"trt_int8_enable": 1}, "int8 needs ranges"),
         ({"trt_dla_enable": 1}, "not for the DLA"),
+        ({"trt_dla_core": 2}, "trt_dla_core is not available"),
+        ({"hotroute_route": "-precision=int8", "trt_int8_calibration_table_name": "absent"}, "Cannot read the calib"),
         ({"device": "cpu", "trt_sparsity_enable": 1}, "which cpu does not offer"),
         ({"trt_extra_plugin_lib_paths": "plugin.so"}, "is native code"),
         ({"trt_profile_min_shapes": "x:1x32"}, "must name the same inputs"),

@@ -56,6 +56,8 @@ def save_context_model(engine: Engine, path: str | os.PathLike[str], embed: bool
 
     The plan goes into a file beside the model, or with `embed` into the model, which must then be under 2 GB.
     """
+    if not isinstance(engine, Engine):
+        raise Error(f"Expected an engine, such as hotroute.load(plan) or result.engine, not {type(engine).__name__}")
     described = engine.describe()
     inputs = [_value(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in described["inputs"]]
     outputs = [_value(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in described["outputs"]]

@@ -24,13 +24,17 @@ from hotroute.search.trial import ranked
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 _OTHER_SOURCES = ("CUBLAS", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
 _PER_THREAD_STREAM = 2
-_NORM_OPERATORS = frozenset({"LayerNormalization", "RMSNormalization", "SkipLayerNormalization", "Pow", "ReduceMean"})
-
-_NO_DLA = "kernels are compiled for GPUs, not for the DLA"
-_REFUSED_SWITCHES = {
-    "trt_dla_enable": _NO_DLA,
-    "trt_dla_core": _NO_DLA,
-}
+_NORM_OPERATORS = frozenset(
+    {
+        "LayerNormalization",
+        "RMSNormalization",
+        "SimplifiedLayerNormalization",
+        "SkipLayerNormalization",
+        "CustomSkipLayerNormPluginDynamic",
+        "Pow",
+        "ReduceMean",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,13 @@ class Options:
 
     @property
     def int8_on_gpu(self) -> bool:
-        return self.device != "cpu" and self.route.settings.get("precision") == "int8"
+        return _is_int8_on_gpu(self.device, self.route)
 
 
 def read_options(settings: Mapping[str, str], gpu: int | None) -> Options:
     """`settings` are all of the session's configuration entries. Its tensors are on `gpu`, or with None on the host."""
     given = _own(settings, PROVIDER_NAME if gpu is None else GPU_PROVIDER_NAME)
-    _refuse_unavailable(given)
+    _refuse_dla(given)
     _load_plugins(given)
     given.text("hotroute_python")  # The library has acted on it.
     _check_stream(given, gpu)
@@ -90,10 +94,11 @@ def read_options(settings: Mapping[str, str], gpu: int | None) -> Options:
     device = resolve_device(asked)
     cache_folder = Path(given.text("trt_engine_cache_path")).absolute()
     timing_folder = (cache_folder if not (path := given.text("trt_timing_cache_path")) else Path(path)).absolute()
+    route = _route(given, device)
     options = Options(
         device=device,
         device_is_auto=asked == "auto",
-        route=_route(given, device),
+        route=route,
         profiles=BuildOptions(device, profile=_profiles(given)).profiles,
         attempts=given.integer("trt_max_partition_iterations", 1000, least=1),
         fewest_nodes=given.integer("trt_min_subgraph_size", 1, least=1),
@@ -111,7 +116,7 @@ def read_options(settings: Mapping[str, str], gpu: int | None) -> Options:
         wide_norms=given.switch("trt_layer_norm_fp32_fallback"),
         stripped=given.switch("trt_weight_stripped_engine_enable"),
         context=_context(given, _Given(settings)),
-        table=_table(given, cache_folder),
+        table=_table(given, cache_folder, _is_int8_on_gpu(device, route)),
     )
     given.refuse_unread()
     if "/" in options.engine_prefix:
@@ -178,10 +183,10 @@ def _load_plugins(given: _Given) -> None:
             load_library(library.strip())
 
 
-def _refuse_unavailable(given: _Given) -> None:
-    refused = {name: why for name, why in _REFUSED_SWITCHES.items() if given.switch(name)}
-    if refused:
-        raise Error(". ".join(f"{name} is not available: {why}" for name, why in refused.items()))
+def _refuse_dla(given: _Given) -> None:
+    for name in ("trt_dla_enable", "trt_dla_core"):
+        if _SWITCH.get(given.text(name).lower() or "0", True):
+            raise Error(f"{name} is not available: kernels are compiled for GPUs, not for the DLA")
 
 
 def _device(given: _Given) -> str:
@@ -215,10 +220,14 @@ def _check_stream(given: _Given, gpu: int | None) -> None:
         raise Error("user_compute_stream is CUDA's per-thread stream, and a session needs one stream for all threads")
 
 
-def _table(given: _Given, folder: Path) -> Mapping[str, float]:
-    """As in TensorRT's provider, it lies in the engine cache's folder, and is read only with trt_int8_enable."""
+def _is_int8_on_gpu(device: str, route: Route) -> bool:
+    return device != "cpu" and route.settings.get("precision") == "int8"
+
+
+def _table(given: _Given, folder: Path, needed: bool) -> Mapping[str, float]:
+    """As in TensorRT's provider, it lies in the engine cache's folder, and is read only for int8."""
     name, native = given.text("trt_int8_calibration_table_name"), given.switch("trt_int8_use_native_calibration_table")
-    return read_table(folder / name, native) if name and given.switch("trt_int8_enable") else {}
+    return read_table(folder / name, native) if name and (needed or given.switch("trt_int8_enable")) else {}
 
 
 def _route(given: _Given, device: str) -> Route:
