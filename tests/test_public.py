@@ -1,15 +1,19 @@
 """The public surface, against public.txt. A line may be added there, or gain an optional parameter, but never go.
 
 `python -m tests.test_public` prints the surface as it is. It is read from the source, since PyTorch may be absent.
+`hotroute.trt` is read from its objects, whose classes inherit much. Each has one line, `CLASS | member | member`.
 """
 
 import ast
+import enum
 import importlib
+import inspect
 from pathlib import Path
 
 import pytest
 import typer
 
+import hotroute.trt as trt
 from hotroute.cli.app import app
 from hotroute.trtexec import flags
 
@@ -60,6 +64,53 @@ def described(name, node):
             yield name
 
 
+def signature(name, function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return name + str(inspect.Signature(parameters)).replace("self, ", "").replace("(self)", "()")
+
+
+def members(cls):
+    """Those of its own, and of its bases that are not pinned by themselves. One that can be set ends in `=`."""
+    if issubclass(cls, enum.Enum):
+        yield from (f"{member.name}={member.value}" for member in cls)
+    bases = [base for base in cls.__mro__[1:] if base.__name__ in trt.__all__]
+    yield from (f"is {base.__name__}" for base in bases[:1])
+    inherited = {owner for base in bases for owner in base.__mro__}
+    owners = [owner for owner in cls.__mro__ if owner not in inherited and owner.__module__.startswith("hotroute.")]
+    settings = {name for owner in owners for name in inspect.get_annotations(owner) if name[0] != "_"}
+    found = {name: value for owner in reversed(owners) for name, value in vars(owner).items()}
+    for name in sorted({*settings, *found}):
+        value = found.get(name)
+        if inspect.isfunction(value):
+            if name[0] != "_" or name in ("__len__", "__iter__", "__getitem__") or is_called(cls, name):
+                yield signature(name, value)
+        elif name[0] != "_" and name not in getattr(cls, "__members__", ()) and name != "of":
+            yield name + "=" * (not name.isupper() and (name in settings or bool(getattr(value, "fset", None))))
+            if inspect.isclass(value):
+                yield from (f"{name}.{inner}" for inner in members(value))
+
+
+def is_called(cls, name):
+    """Whether `name` is a constructor that scripts call. Most objects come from a method."""
+    made = ("Builder", "Runtime", "OnnxParser", "Refitter", "OnnxParserRefitter", "ILogger", "PluginField", "Weights")
+    return name == "__init__" and cls.__name__ in made
+
+
+def trt_lines():
+    for name in trt.__all__:
+        value, title = getattr(trt, name), f"hotroute.trt.{name}"
+        if inspect.isclass(value):
+            yield " | ".join([title, *members(value)])
+        else:
+            yield signature(title, value) if inspect.isfunction(value) else f"{title}={value}"
+
+
+def entries(lines):
+    """Each member of a line by itself, so that a failure names it."""
+    split = [line.split(" | ") for line in lines]
+    return {title for title, *_ in split} | {f"{title}: {member}" for title, *rest in split for member in rest}
+
+
 def commands():
     root = typer.main.get_command(app)
     for title, command in {"hotroute": root, **{f"hotroute {n}": c for n, c in root.commands.items()}}.items():
@@ -76,14 +127,15 @@ def surface():
         for name in exported(module):
             yield from described(f"{module}.{name}", definition(module, name))
     yield from commands()
+    yield from trt_lines()
 
 
 def test_nothing_public_is_removed_or_changed():
-    assert sorted(set(PINNED) - set(surface())) == []
+    assert sorted(entries(PINNED) - entries(surface())) == []
 
 
 def test_nothing_becomes_public_without_being_pinned():
-    assert sorted(set(surface()) - set(PINNED)) == []
+    assert sorted(entries(surface()) - entries(PINNED)) == []
 
 
 @pytest.mark.parametrize("package", [package for package in PACKAGES if package != "hotroute.torch"])
