@@ -49,6 +49,8 @@ def test_one_knob_is_described_without_its_device(folder):
         ("--avgRuns=0", "at least 1"),
         ("--percentile=50,101", "from 0 to 100"),
         ("--idleTime=nan", "give a number"),
+        ("--idleTime=1e300", "from 0 to"),
+        ("--sleepTime=1e300", "from 0 to"),
         ("--shapes=x:4,32", "not of the form name:value"),
         ("--shapes=x:-1x32", "not a shape"),
         ("--loadEngine=a --saveEngine=b", "cannot be used together"),
@@ -107,7 +109,21 @@ def test_a_name_is_cut_at_the_last_colon_unless_quoted():
     assert values.named(str)(r"'x:0':C:\in.bin,'a,b':f") == {"x:0": r"C:\in.bin", "a,b": "f"}
 
 
-def test_a_recorded_command_line_means_the_same_elsewhere(tmp_path, monkeypatch):
+def test_a_switch_that_is_given_a_value_says_that_it_is_on(folder):
+    outcome = folder.run("--int8=false --skipInference")
+    assert "-precision=int8" in outcome.out and outcome.err.count("is a switch") == 1
+    assert "The value in --int8=false has no effect" in outcome.err
+
+
+@pytest.mark.parametrize("route", ["--setBuildRoute=-precision=tf32", "--tuneBuildRoutes=-precision=[fp32|tf32]"])
+def test_no_tf32_is_not_overridden_by_the_route(folder, route):
+    assert "--noTF32 forbids" in folder.run("--noTF32", route, device="sim").err
+
+
+@pytest.mark.parametrize("home", ["plain", "a,b", "it's", "it's, 12:30"])
+def test_a_recorded_command_line_means_the_same_elsewhere(tmp_path, monkeypatch, home):
+    (tmp_path / home).mkdir()
+    monkeypatch.chdir(tmp_path / home)
     words = ["--onnx=m.onnx", "--fp16=0", "--tuningCacheFile=", "--refPair=0", "--loadInputs='x:0':a:b.raw,y:c.raw"]
     original = Arguments.parse(words, flags.GROUPS)
     monkeypatch.chdir(tmp_path)

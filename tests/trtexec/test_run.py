@@ -10,6 +10,7 @@ from hotroute.core.knobs import Route
 from hotroute.plan.file import read_plan
 from hotroute.trtexec import run
 from hotroute.trtexec.summary import spread
+from tests.cpu.models import PROVIDERS
 
 INPUT = "--shapes=x:4x32 --loadInputs=x:x0.raw "
 CHECK = INPUT + "--loadRefOutputs=y:y0.raw "
@@ -268,3 +269,9 @@ def test_an_output_that_is_a_sequence_is_refused_by_the_flags_that_need_a_tensor
     folder.model("(float[4, 32] x) => (seq(float[?, 32]) y) { y = SplitToSequence(x, cuts) }", cuts=np.array([1, 3]))
     outcome = folder.run(flag)
     assert outcome.verdict == "FAILED" and "'y' is not a tensor" in outcome.err
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_the_layer_of_a_cpu_engine_is_named_after_its_provider(folder, provider):
+    assert folder.run(f"--setBuildRoute=-provider={provider} --exportLayerInfo=l.json").verdict == "PASSED"
+    assert [name.lower().replace(" ", "") for name in folder.json("l.json")["Layers"]] == [f"{provider}session"]

@@ -87,6 +87,10 @@ class Arguments:
     def among(self, *groups: Group) -> list[Flag[Any]]:
         return [flag for group in groups for flag in group.flags if flag in self]
 
+    def switches_with_values(self) -> list[tuple[Flag[Any], str]]:
+        """Each with its word, such as `--fp16=0`. A switch is on whatever follows it."""
+        return [(flag, word) for flag, word in self._words.items() if flag.default is False and word != str(flag)]
+
     def blocks(self, flag: Flag[int]) -> list[Arguments]:
         """What each use of a numbered flag claimed, in the order of their numbers. With none, the whole line."""
         return [block for _, block in sorted(self._blocks.get(flag, {0: self}).items())]
@@ -97,8 +101,7 @@ class Arguments:
             if isinstance(value, Path):
                 yield f"{flag}={value}"
             elif isinstance(value, dict) and all(isinstance(item, Path) for item in value.values()):
-                items = (f"'{n}':{file}" if {*":,"} & {*f"{n}{file}"} else f"{n}:{file}" for n, file in value.items())
-                yield f"{flag}={','.join(items)}"
+                yield f"{flag}={values.spell_named(value)}"
             else:
                 yield self._words[flag]
         for flag, blocks in self._blocks.items():

@@ -1,7 +1,7 @@
 """What the build flags ask of hotroute: its options, and the values of some knobs."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,10 @@ def build_options(arguments: Arguments, model: Model, device: str) -> BuildOptio
     )
 
 
-def implied_route(arguments: Arguments, device: str, named: Collection[str]) -> Route:
-    """The knobs that ordinary flags set. `named` are those that the user's own route or expression sets."""
+def implied_route(arguments: Arguments, device: str, named: Mapping[str, Collection[object]]) -> Route:
+    """The knobs that ordinary flags set. `named` has the values that the user's own route or expression gives."""
+    if flags.NO_TF32 in arguments and "tf32" in named.get("precision", ()):
+        raise Error(f"{flags.NO_TF32} forbids -precision=tf32, and the route has it; keep one")
     settings: dict[str, Any] = {}
     if device != "cpu" and "precision" not in named and flags.NO_TF32 not in arguments:
         settings["precision"] = "tf32"

@@ -77,6 +77,8 @@ def _run(arguments: Arguments, command: Sequence[str]) -> None:
         log.setLevel(logging.DEBUG)
     for flag, reason in rules.idle_flags(arguments):
         log.warning("%s has no effect: %s", flag, reason)
+    for flag, word in arguments.switches_with_values():
+        log.warning("The value in %s has no effect: %s is a switch, and is on unless it is left out", word, flag)
     rules.check_paths(arguments)
     if rules.is_sweep(arguments):
         run_sweep(arguments, command, resuming)

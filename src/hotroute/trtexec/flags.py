@@ -11,6 +11,7 @@ from hotroute.trtexec.values import choice, listed, named, number, path, whole
 METRIC_TITLES = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine"}
 
 _shapes, _files = named(values.shape), named(path)
+_pause = number(0, 86_400_000)
 
 GENERAL = Group("General")
 HELP = GENERAL.switch("--help", "Prints this text")
@@ -85,8 +86,8 @@ INPUTS = INFERENCE.value("--loadInputs=NAME:FILE,...", _files, None, "Raw input 
 WARM_UP = INFERENCE.value("--warmUp=MS", number(0), 200.0, "Runs this long before timing (default 200)")
 DURATION = INFERENCE.value("--duration=S", number(-1), 3.0, "Times at least this long (default 3); -1 is until Ctrl-C")
 ITERATIONS = INFERENCE.value("--iterations=N", whole(0), 10, "Times at least this many runs (default 10)")
-SLEEP = INFERENCE.value("--sleepTime=MS", number(0), 0.0, "Waits before the first run")
-IDLE = INFERENCE.value("--idleTime=MS", number(0), 0.0, "Waits between runs")
+SLEEP = INFERENCE.value("--sleepTime=MS", _pause, 0.0, "Waits before the first run")
+IDLE = INFERENCE.value("--idleTime=MS", _pause, 0.0, "Waits between runs")
 STREAMS = INFERENCE.value("--infStreams=N", whole(1), None, "Runs N contexts at once (default 1)")
 OLD_STREAMS = INFERENCE.value("--streams=N", whole(1), 1, STREAMS.help)
 TRANSFERS = INFERENCE.switch("--includeDataTransfers", "Copies the inputs and outputs on each run")

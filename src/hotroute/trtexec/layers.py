@@ -75,7 +75,8 @@ def log_layer_times(table: Sequence[dict[str, Any]]) -> None:
 
 def _layers(engine: Engine, workload: Workload) -> list[dict[str, Any]]:
     if not isinstance(engine, ProgramEngine):
-        return [{"Name": "ONNX Runtime session", "LayerType": "session", "Metadata": ""}]
+        provider = "OpenVINO" if engine.describe().get("provider") == "openvino" else "ONNX Runtime"
+        return [{"Name": f"{provider} session", "LayerType": "session", "Metadata": ""}]
     profile = engine.plan.profiles[workload.shapes()[0]]
     programs = profile.programs if isinstance(profile, Pipeline) else [profile]
     return [

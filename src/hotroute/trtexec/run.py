@@ -111,7 +111,7 @@ def report(workload: Workload, engine: Engine, feeds: Sequence[Feed], device: st
 def _build(workload: Workload, options: BuildOptions, feeds: Sequence[Feed]) -> Engine:
     arguments, model = workload.arguments, workload.model
     given = knob_set(options.device).parse(arguments[flags.ROUTE])
-    route = implied_route(arguments, options.device, given.settings) | given
+    route = implied_route(arguments, options.device, {name: [value] for name, value in given.settings.items()}) | given
     log.info("Building for %s with the route '%s'", options.device, route)
     if workload.is_loaded or needs_calibration(route, model, options.device):
         options = replace(options, inputs=tuple(feeds or workload.feeds()))

@@ -94,7 +94,7 @@ def run_sweep(arguments: Arguments, command: Sequence[str], resuming: bool) -> N
     except Error as mistake:
         raise Error(f"Failed to parse {flags.EXPRESSION} expression: {mistake}") from None
     check_size(space, arguments[flags.SEARCH])
-    implied = implied_route(arguments, device, [axis.name for axis in space.axes])
+    implied = implied_route(arguments, device, {axis.name: axis.values for axis in space.axes})
     if arguments[flags.DRY_RUN]:
         return _list_routes(space, arguments[flags.SEARCH])
 

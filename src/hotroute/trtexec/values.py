@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 Shape: TypeAlias = tuple[int, ...]
 
-_ITEM = re.compile(r"(?:'[^']*'|[^,])+")
+_ITEM = re.compile(r"(?:\s*'[^']+'(?=:))?(?::'.+?'(?=,|$)|[^,])+")
+"""A quote counts only around a whole name or a whole value, since a path may hold an apostrophe."""
 _TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
 
 
@@ -83,7 +84,10 @@ def listed(read: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
 
 
 def named(read: Callable[[str], T]) -> Callable[[str], dict[str, T]]:
-    """`name:value,...`. An item is cut at its last colon, unless its name is in single quotes."""
+    """`name:value,...`. An item is cut at its last colon, unless its name is in single quotes.
+
+    Quotes around a name or a value let it hold commas.
+    """
 
     def read_all(text: str) -> dict[str, T]:
         items: dict[str, T] = {}
@@ -92,10 +96,21 @@ def named(read: Callable[[str], T]) -> Callable[[str], dict[str, T]]:
                 raise ValueError(f"{item!r} is not of the form name:value")
             if match[1] in items:
                 raise ValueError(f"it names {match[1]!r} twice")
-            items[match[1]] = read(match[2])
+            items[match[1]] = read(re.sub(r"\A'(.+)'\Z", r"\1", match[2]))
         return items
 
     return read_all
+
+
+def spell_named(items: Mapping[str, object]) -> str:
+    """The text that `named` reads back as `items`."""
+
+    def item(name: str, value: str) -> str:
+        if not {*":,"} & {*name, *value}:
+            return f"{name}:{value}"
+        return f"'{name}':'{value}'" if "," in value else f"'{name}':{value}"
+
+    return ",".join(item(name, str(value)) for name, value in items.items())
 
 
 def io_type(text: str) -> str | None:
