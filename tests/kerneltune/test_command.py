@@ -102,9 +102,19 @@ def test_a_command_that_writes_nvbench_results(results):
         (Command("a {input}"), "give both or neither"),
         (Command("a", figure="(a)(b)"), "no regular expression of one group"),
         (Command("a", output_type="real"), "'real' is unknown"),
+        (Command("a {output}", output_type="str"), "'str' is not a number"),
+        (Command("a", output_type="float32"), "no answer is checked"),
+        (Command("a {nvbench}", figure="(a)"), "comes from NVBench"),
+        (Command("a", percentile=90), "has no percentile"),
         (Command("a 'b"), "Cannot split"),
     ],
 )
 def test_refusals(command, message):
     with pytest.raises(Error, match=message):
         tune_kernel(command)
+
+
+@pytest.mark.parametrize("given", [{"flags": ["-O3"]}, {"compiler": "nvcc"}, {"spaces": "folder"}])
+def test_what_cannot_reach_the_command_is_refused(given):
+    with pytest.raises(Error, match=r"a command through .*\{flags\}"):
+        tune_kernel(Command("echo 1"), jobs=1, **given)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import numpy as np
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -85,3 +86,13 @@ def test_refusals(examples, options, message):
 def test_the_command_will_not_overwrite_its_source(examples):
     with pytest.raises(Error, match="would replace a file that this command"):
         invoke(examples / "relax.ptx", "-o", examples / "relax.ptx")
+
+
+@pytest.mark.parametrize(("flag", "message"), [("num_warp=8", "num_warp is neither"), ("-Ia", "not a keyword")])
+def test_a_flag_that_a_triton_launch_would_not_take_is_refused(tmp_path, flag, message):
+    pytest.importorskip("triton")
+    source = "import triton, triton.language as tl\n@triton.jit\ndef fill(x):\n    tl.store(x, 1.0)\n"
+    (path := tmp_path / "fill.py").write_text(source)
+    options = {"arch": "sm_90", "objective": "size", "controls": "none", "jobs": 1}
+    with pytest.raises(Error, match=message):
+        tune_kernel(path, inputs=[{"x": np.zeros(1, np.float32)}], flags=["num_warps=2", "maxnreg=64", flag], **options)

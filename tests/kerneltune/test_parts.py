@@ -163,3 +163,23 @@ def test_the_gate_wants_integers_exact():
     gate = KernelGate([{"y": np.array([1 << 60, 5])}], None, None)
     assert gate.judge([{"y": np.array([1 << 60, 5])}]).passed
     assert not gate.judge([{"y": np.array([(1 << 60) + 1, 5])}]).passed
+
+
+def test_an_entry_is_a_whole_name():
+    symbols = {  # From nvcc 13.0.
+        "scale": "_Z5scalePf",
+        "scale_and_shift": "_Z15scale_and_shiftPf",
+        "deep": "_ZN1a1b4deepILi3EEEvPf",
+        "hidden": "_ZN36_GLOBAL__N__3ad4d9e9_4_k_cu_57f012b46hiddenEPf",
+        "by_value": "_Z8by_value5scale",
+        "plain": "plain",
+    }
+    compiled = Compiled(b"", "", "".join(f"Compiling entry function '{symbol}'" for symbol in symbols.values()))
+    for name, symbol in symbols.items():
+        assert compiled.entries(name) == compiled.entries(symbol) == [symbol]
+
+
+@pytest.mark.parametrize("constraint", ["N > 1, A < 1", "N > 1 and A != 1.5"])
+def test_a_constraint_may_have_commas_and_fractions(constraint):
+    space = knobs(space="-DN=[2|1] -DA=[0.50|1.5]", controls="none", constraints=[constraint]).space
+    assert list(map(space.config, space.points())) == [{"DN": 2, "DA": "0.50"}]

@@ -60,6 +60,7 @@ class CommandSubject:
         self._in_run = set(_PLACEHOLDER.findall(" ".join(self._run)))
         self._used = self._in_run | set(_PLACEHOLDER.findall(" ".join(self._build)))
         self._check()
+        self._refuse_unused(compiler)
         nvcc = find_compiler("nvcc", compiler, sandbox) if self._used & {"flags", "compiler"} else None
         self._paths = {"compiler": nvcc.path} if nvcc else {}
         self.name = " ".join(self._build or self._run)
@@ -137,14 +138,29 @@ class CommandSubject:
         if not (isinstance(command.percentile, int | float) and 0 <= command.percentile <= 100):
             raise Error(f"The percentile must be from 0 to 100, not {command.percentile!r}")
         try:
-            np.dtype(command.output_type)
-        except TypeError as error:
+            dtype = np.dtype(command.output_type)
+        except (TypeError, ValueError, SyntaxError) as error:
             raise Error(f"The output type {command.output_type!r} is unknown; use one such as float32") from error
+        if dtype.kind not in "biufc" and "float" not in dtype.name:
+            raise Error(f"The output type {command.output_type!r} is not a number; use one such as float32")
         try:
             if re.compile(command.figure or "").groups > 1:
                 raise re.error("it has several groups")
         except re.error as error:
             raise Error(f"The figure {command.figure!r} is no regular expression of one group: {error}") from error
+
+    def _refuse_unused(self, compiler: str | None) -> None:
+        command, is_nvbench = self._command, "nvbench" in self._in_run
+        if self._flags and "flags" not in self._used:
+            raise Error("Flags reach a command through {flags}; add that to it")
+        if compiler is not None and not self._used & {"flags", "compiler"}:
+            raise Error("The compiler reaches a command through {compiler} or {flags}; add one to it")
+        if command.output_type != Command.output_type and "output" not in self._in_run:
+            raise Error("The output type is that of {output}, without which no answer is checked; add that to the run")
+        if command.figure and is_nvbench:
+            raise Error("With {nvbench}, the figure comes from NVBench's times; leave out one of them")
+        if command.percentile != Command.percentile and not (command.figure or is_nvbench):
+            raise Error("The last number printed has no percentile; give a figure that captures several, or {nvbench}")
 
 
 def _words(command: str | Sequence[str]) -> Words:

@@ -33,7 +33,7 @@ class Compiled:
     def entries(self, wanted: str | None) -> list[str]:
         """All the kernels, or those called `wanted` in C++, or by their symbol."""
         found = list(self._reports())
-        chosen = [name for name in found if wanted in (None, name) or f"{len(wanted or '')}{wanted}" in name]
+        chosen = [name for name in found if wanted in (None, name, _source_name(name))]
         if not chosen:
             missing = f"kernel called {wanted}, only {', '.join(found)}" if found else "kernel"
             raise Error(f"the file has no {missing}")
@@ -73,3 +73,14 @@ class Compiled:
                 start = headers[names][4] + name
                 content = b"" if kind == _NO_BITS else self.cubin[offset : offset + size]
                 yield self.cubin[start : self.cubin.index(0, start)].decode(), size, content
+
+
+def _source_name(symbol: str) -> str:
+    """A C++ function's name without its namespaces. Its symbol spells each of these after its length."""
+    if not (start := re.match(r"_Z(N?)", symbol)):
+        return symbol
+    name, rest = symbol, symbol[start.end() :]
+    while length := re.match(r"L?([0-9]+)", rest):
+        end = length.end() + int(length[1])
+        name, rest = rest[length.end() : end], rest[end:] if start[1] else ""
+    return name

@@ -1,12 +1,14 @@
 """Arithmetic on knobs and scalar arguments, for launch sizes and constraints."""
 
 import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from hotroute.core.errors import Error
 
 _FUNCTIONS = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max}
+_DECIMAL = re.compile(r"-?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _SYNTAX = (
     *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.Call, ast.IfExp),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
@@ -31,10 +33,17 @@ class Formula:
     def __call__(self, variables: Mapping[str, Any]) -> Any:
         if unknown := self.names - variables.keys():
             raise Error(f"{self._title} uses {min(unknown)}, which is no knob of yours and no scalar in the inputs")
+        # A knob such as 0.5 is held as text, so that the compiler gets it as it was written.
+        known = {name: float(v) if isinstance(v, str) and _DECIMAL.fullmatch(v) else v for name, v in variables.items()}
         try:
-            return eval(self._code, {**variables, **_FUNCTIONS, "__builtins__": {}})
+            return eval(self._code, {**known, **_FUNCTIONS, "__builtins__": {}})
         except (ArithmeticError, TypeError, ValueError) as error:
             raise Error(f"{self._title} cannot be computed: {error}") from error
+
+    def holds(self, variables: Mapping[str, Any]) -> bool:
+        """Of several conditions between commas, all must."""
+        value = self(variables)
+        return all(value) if isinstance(value, tuple) else bool(value)
 
     def sizes(self, variables: Mapping[str, Any], count: int, least: int) -> tuple[int, ...]:
         """Its value as `count` whole numbers, padded with ones."""

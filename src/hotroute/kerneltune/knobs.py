@@ -31,8 +31,8 @@ class Knobs:
         if compiler := subject.compiler:
             catalog = read_catalog(compiler, request.controls or "standard", request.spaces)
             self._acfs = read_acfs(request.acf, compiler) if request.acf else {}
-        elif request.acf or request.controls not in (None, "none"):
-            raise Error("Controls and ACFs reach a command through {flags}; add that to it")
+        elif request.acf or request.spaces or request.controls not in (None, "none"):
+            raise Error("Controls, their spaces and ACFs reach a command through {flags}; add that to it")
         else:
             catalog = Catalog("", {}, ())
         self._controls = catalog.controls
@@ -90,7 +90,7 @@ class Knobs:
 
     def _allows(self, config: Config) -> bool:
         known = {**self._subject.scalars, **variables(self._own(config))}
-        return all(constraint(known) for constraint in self._constraints)
+        return all(constraint.holds(known) for constraint in self._constraints)
 
     def _axis(self, name: str, values: tuple[Value, ...], checked: bool) -> Axis:
         if control := self._controls.get(name):

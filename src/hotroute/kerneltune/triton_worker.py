@@ -51,7 +51,7 @@ def compile_kernel(
     import triton
     from triton.backends.compiler import GPUTarget
 
-    options = {name: ast.literal_eval(value) for name, _, value in (flag.partition("=") for flag in flags)}
+    options = dict(map(_keyword, flags))
     signature, constants, hints = {}, {}, {}
     for place, parameter in enumerate(function.params):
         name = parameter.name
@@ -84,6 +84,8 @@ def compile_kernel(
     finally:
         shutil.rmtree(folder / "steps", ignore_errors=True)
     metadata = compiled.metadata
+    if unknown := [name for name in options if not hasattr(metadata, name)]:  # A launch refuses what compile skips.
+        raise Error(f"{unknown[0]} is neither a parameter of the kernel nor an option of Triton")
     if metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas > 1:
         raise Error("the kernel needs scratch memory or clusters, which this launcher lacks; tune it as a command")
     passed = tuple(name for name in signature if name not in constants)
@@ -113,6 +115,14 @@ def _load(kernel: Kernel) -> Any:
     if len(chosen) != 1:
         raise Error(f"name one of its @triton.jit functions as the entry; it has {', '.join(found) or 'none'}")
     return chosen[0]
+
+
+def _keyword(flag: str) -> tuple[str, Any]:
+    name, _, value = flag.partition("=")
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        raise Error(f"the flag {flag} is not a keyword of a launch with a Python value, like num_warps=8") from None
 
 
 def _type(values: Sequence[Any]) -> str:
