@@ -149,3 +149,11 @@ def test_a_model_with_a_weight_file_builds_from_another_folder(device_name, tmp_
     monkeypatch.chdir(tmp_path)
     engine = hotroute.build("models/model.onnx", device_name, strict=True)
     assert engine.run({"x": np.float32([[1, 1]])})["y"].tolist() == [[4, 6]]
+
+
+@pytest.mark.parametrize("name", [name for name in ("INT4", "INT2", "FLOAT6E2M3") if hasattr(onnx.TensorProto, name)])
+def test_external_weights_of_less_than_a_byte_an_element(name, tmp_path):
+    values = np.sign(normal(2048)).astype(onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, name)))
+    proto = model("() => (float[2048] y) { y = Cast<to = 1>(w) }", w=values)
+    (stored,) = Model.open(save_external(tmp_path, proto)).proto.graph.initializer
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(stored).astype("f"), values.astype("f"))

@@ -28,8 +28,16 @@ _PACKED_FILE = "weights.bin"
 _ALIGNMENT = 64
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_ELEMENTS = 1024
-# These pack several elements into a byte, so an array cannot be a view of their data.
-_SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+# These take less than a byte an element, so an array cannot be a view of their data.
+_SUB_BYTE_BITS = {
+    "int4": 4,
+    "uint4": 4,
+    "float4_e2m1fn": 4,
+    "int2": 2,
+    "uint2": 2,
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+}
 
 
 class DataFolder:
