@@ -52,3 +52,19 @@ def test_an_island_that_needs_its_opset_is_refused_by_name():
     body = "r = RandomUniformLike(x)  s = Reshape(r, shape)  y = Swish(s)"  # Swish is new in opset 24
     with pytest.raises(hotroute.Error, match="RandomUniformLike"):
         hotroute.build(model("(float[4] x, int64[2] shape) => (float y)", body, 24), "sim")
+
+
+@pytest.mark.parametrize("reader", ["Neg", "Shape"])
+@pytest.mark.parametrize(
+    ("opset", "call", "scales"),
+    [
+        (10, "Resize(x, s)", [1, 1, 0.7, 0.9]),
+        (19, 'Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, "", s)', [1, 1, 0.7, 0.9]),
+        (19, 'Resize<axes=[-1, 2], coordinate_transformation_mode="align_corners">(x, "", s)', [0.7, 0.9]),
+    ],
+)
+def test_a_resized_axis_is_as_long_as_onnx_runtime_makes_it(opset, call, scales, reader):
+    signature = f"(float[1, 2, 10, 10] x) => ({'float' if reader == 'Neg' else 'int64'} y)"
+    proto = model(signature, f"r = {call}  y = {reader}(r)", opset, s=np.float32(scales))
+    feed = {"x": normal(1, 2, 10, 10)}
+    assert_same(hotroute.build(proto, "sim").run(feed), expected(proto, feed))

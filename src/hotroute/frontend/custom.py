@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import onnx
 
 from hotroute.core.errors import Unsupported
-from hotroute.frontend import constants
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.plugins import EXPANSIONS
+from hotroute.frontend.reading import check_dtype
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
@@ -26,7 +26,7 @@ def lower_plugin(
     outputs = plugin.outputs(tensors)
     nodes.check_outputs(node, plugin, len(outputs))
     for tensor in filter(None, (*tensors, *outputs)):
-        constants.check_dtype(tensor.dtype)
+        check_dtype(tensor.dtype)
         for size in tensor.shape:
             facts.at_least(size, 0, "a size of its output")
     if expand := EXPANSIONS.get(definition.cls):

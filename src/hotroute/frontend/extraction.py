@@ -10,11 +10,12 @@ from hotroute.core.errors import Error
 from hotroute.core.sizes import Size
 from hotroute.core.tensors import DType
 from hotroute.frontend import schemas
-from hotroute.frontend.constants import nested_nodes
-from hotroute.frontend.workarounds import adapt
+from hotroute.frontend.reading import is_foreign
+from hotroute.frontend.workarounds import adapt, correct_sizes
 from hotroute.host import Session, Settings
 from hotroute.model import Model
 from hotroute.model.weights import dtype_of, is_external
+from hotroute.model.wiring import domain_of, nested_nodes
 from hotroute.plan.pipeline import Value
 
 
@@ -23,7 +24,7 @@ class Extractor:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._opsets = {schemas.domain_of(entry.domain): entry.version for entry in model.proto.opset_import}
+        self._opsets = {domain_of(entry.domain): entry.version for entry in model.proto.opset_import}
         self._functions = {(function.domain, function.name) for function in model.proto.functions}
         self._sizes: dict[str, Size] = {}
 
@@ -55,15 +56,15 @@ class Extractor:
             if isinstance(operand, TensorProto):
                 graph.initializer.append(operand)
                 graph.initializer[-1].name = name
-            elif _is_foreign(operand):
+            elif is_foreign(operand):
                 graph.input.append(_as_float(name, operand))
                 graph.node.append(_exact_cast(graph.input[-1].name, name, operand.tensor_type.elem_type))
             else:
                 graph.input.append(helper.make_value_info(name, operand))
         graph.node.extend(nodes)
         for name, kind in outputs.items():
-            graph.output.add(name=_as_float(name, kind).name if _is_foreign(kind) else name)
-            if _is_foreign(kind):
+            graph.output.add(name=_as_float(name, kind).name if is_foreign(kind) else name)
+            if is_foreign(kind):
                 graph.node.append(_exact_cast(name, graph.output[-1].name, TensorProto.FLOAT))
         adapt(proto)
         return proto
@@ -76,10 +77,12 @@ class Extractor:
             for value in (*graph.input, *graph.output):
                 if _element(value.type).HasField("tensor_type"):
                     _element(value.type).tensor_type.ClearField("shape")
-        domain = schemas.domain_of(node.domain)
+        domain = domain_of(node.domain)
         if proto.functions or schemas.find_schema(domain, node.op_type, self._opsets[domain]):
             found = self._steady_loop(proto, operands) or _inferred(proto).graph.output
             if all(value.type.WhichOneof("value") for value in found):
+                for value in found:
+                    correct_sizes(node, operands, value.type)
                 return {value.name: self._believed(value.type) for value in found}
         weights = {
             n: self._model.weights[x.name] for n, x in operands.items() if isinstance(x, TensorProto) and is_external(x)
@@ -92,7 +95,7 @@ class Extractor:
     ) -> Sequence[onnx.ValueInfoProto]:
         """The outputs of a Loop whose body keeps the shapes of what it carries. ONNX assumes that any may change."""
         loop = proto.graph.node[-1]
-        if (schemas.domain_of(loop.domain), loop.op_type) != ("", "Loop") or not all([*loop.input[2:], *loop.output]):
+        if (domain_of(loop.domain), loop.op_type) != ("", "Loop") or not all([*loop.input[2:], *loop.output]):
             return ()
         initial = [operands[name] for name in loop.input[2:]]
         carried = [
@@ -143,11 +146,6 @@ def _element(kind: TypeProto) -> TypeProto:
     while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, wrapper).elem_type
     return kind
-
-
-def _is_foreign(kind: TypeProto) -> bool:
-    """bfloat16 and every type after it, which ONNX Runtime cannot pass to Python. float32 holds each exactly."""
-    return bool(kind.tensor_type.elem_type >= TensorProto.BFLOAT16)
 
 
 def _as_float(name: str, kind: TypeProto) -> onnx.ValueInfoProto:

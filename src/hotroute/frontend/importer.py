@@ -13,15 +13,16 @@ import hotroute.frontend.operators  # noqa: F401  (registers the lowerings)
 from hotroute.core import layer_rules, limits
 from hotroute.core.errors import Error, Unsupported
 from hotroute.core.tensors import Array, TensorSpec
-from hotroute.frontend import constants, schemas
+from hotroute.frontend import constants, reading, schemas
 from hotroute.frontend.custom import lower_plugin
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.positions import with_valid_ranges
 from hotroute.frontend.registry import find_lowering
-from hotroute.frontend.schemas import domain_of
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
+from hotroute.model.wiring import domain_of, live_nodes, nested_nodes
+from hotroute.model.wiring import reads as reads
 from hotroute.plugins import nodes as plugin_nodes
 
 
@@ -38,32 +39,11 @@ def import_graph(proto: onnx.ModelProto, weights: Mapping[str, Array], inputs: S
     outputs = tuple((output.name, importer.value(output.name)) for output in proto.graph.output)
     for name, result in outputs:
         try:
-            constants.check_dtype(result.dtype)
+            reading.check_dtype(result.dtype)
         except Unsupported as error:
             raise Unsupported(f"Output {name!r}: {error}") from None
     graph = ir.Graph(tuple(inputs), outputs, importer.facts.guards)
     return dataclasses.replace(graph, inputs=with_valid_ranges(graph))
-
-
-def live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
-    """The nodes that the outputs depend on, in order, each with its position in the graph."""
-    needed, live = {output.name for output in graph.output}, []
-    for number, node in reversed(list(enumerate(graph.node))):
-        if not needed.isdisjoint(node.output):
-            needed.update(reads(node))
-            live.append((number, node))
-    return live[::-1]
-
-
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The distinct values that `node` reads, with those that its subgraphs take from outside themselves."""
-    names = list(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {value.name for values in (graph.input, graph.initializer) for value in values}
-        own.update((sparse.values.name for sparse in graph.sparse_initializer), *(inner.output for inner in graph.node))
-        used = [*(name for inner in graph.node for name in reads(inner)), *(output.name for output in graph.output)]
-        names += [name for name in used if name not in own]
-    return list(dict.fromkeys(filter(None, names)))
 
 
 def node_name(number: int, node: onnx.NodeProto) -> str:
@@ -108,7 +88,7 @@ class Importer:
 
     def _enter(self, graph: onnx.GraphProto, outer: _Scope, given: Mapping[str, Node]) -> _Scope:
         stored = [(t.name, t) for t in graph.initializer] + [(t.values.name, t) for t in graph.sparse_initializer]
-        values = {name: ops.const(constants.read_tensor(t)) for name, t in stored if name not in given} | dict(given)
+        values = {name: ops.const(reading.read_tensor(t)) for name, t in stored if name not in given} | dict(given)
         self._seen.update(values.values())
         return dataclasses.replace(outer, values=outer.values.new_child(values))
 
@@ -163,13 +143,13 @@ class Importer:
             return _named(node, self._branch(node, inputs[0], scope))
         for x in inputs:
             if x is not None and not (isinstance(x, ir.Const) and x.dtype.kind not in "OSUc"):
-                constants.check_dtype(x.dtype)
+                reading.check_dtype(x.dtype)
         if lowering := find_lowering(domain, node.op_type, opset):
-            attributes = {attribute.name: constants.read_attribute(attribute) for attribute in node.attribute}
+            attributes = {attribute.name: reading.read_attribute(attribute) for attribute in node.attribute}
             results = _named(node, lowering(inputs, attributes, len(node.output), self.facts))
             for made in ir.ancestors(results, self._seen.__contains__):
                 for x in () if isinstance(made, ir.Const) else (made, *made.args):
-                    constants.check_dtype(x.dtype)
+                    reading.check_dtype(x.dtype)
             return results
         if schema and schemas.has_body(schema):
             body = schemas.function_body(node, schema, opset, inputs)
@@ -211,7 +191,7 @@ class Importer:
         """The results of a node with no lowering, if it and its subgraphs read only constants."""
         read = [name for name in reads(node) if name in scope.values]
         feed = {name: x.value for name in read if isinstance(x := scope.values[name], ir.Const)}
-        if len(feed) < len(read) or constants.is_random(node):
+        if len(feed) < len(read):
             return None
         arrays = constants.evaluate_constant(node, scope.opsets, feed)
         return None if arrays is None else [ops.const(array) for array in arrays]
@@ -274,8 +254,8 @@ def _with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributePro
 def _without_inputs(nodes: Iterable[onnx.NodeProto], absent: set[str]) -> Iterable[onnx.NodeProto]:
     """The body of a function, for a call that leaves out some optional inputs."""
     for node in nodes:
-        if any(absent.intersection(inner.input) for inner in constants.nested_nodes(node)):
+        if any(absent.intersection(inner.input) for inner in nested_nodes(node)):
             node = onnx.NodeProto.FromString(node.SerializeToString())
-            for inner in constants.nested_nodes(node):
+            for inner in nested_nodes(node):
                 inner.input[:] = ["" if name in absent else name for name in inner.input]
         yield node

@@ -16,14 +16,14 @@ from onnx import TypeProto, helper
 from hotroute.core.errors import Unsupported
 from hotroute.core.sizes import Atom, Size, Symbol, leaves
 from hotroute.core.tensors import BOOL, FLOAT16, FLOAT32, DType, TensorSpec
-from hotroute.frontend.constants import KERNEL_DTYPES
-from hotroute.frontend.importer import reads
 from hotroute.frontend.placement import HostNode, Placement
 from hotroute.frontend.positions import with_valid_ranges
+from hotroute.frontend.reading import KERNEL_DTYPES
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Graph, Node
 from hotroute.model import Model
+from hotroute.model.wiring import reads
 from hotroute.plan.pipeline import Island, Pipeline, SizeTensor
 
 

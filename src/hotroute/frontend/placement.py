@@ -11,14 +11,15 @@ from hotroute.core.errors import Error, Unsupported
 from hotroute.core.sizes import Shape, Size, Symbol, largest, leaves, product, symbol, typical
 from hotroute.core.tensors import DType, TensorSpec
 from hotroute.frontend.bounds import bounded_shapes
-from hotroute.frontend.constants import check_dtype
 from hotroute.frontend.extraction import Extractor
-from hotroute.frontend.importer import Importer, live_nodes, node_name, reads
+from hotroute.frontend.importer import Importer, node_name
+from hotroute.frontend.reading import check_dtype
 from hotroute.frontend.shape_values import is_small
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
 from hotroute.model import Model
+from hotroute.model.wiring import live_nodes, reads
 from hotroute.plan.pipeline import Fallback, Value
 
 _MOST_RESERVED = 1 << 26

@@ -11,10 +11,6 @@ from hotroute.core.errors import Error, Unsupported
 from hotroute.ir.nodes import Node
 
 
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 @cache
 def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
     try:

@@ -14,7 +14,18 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from hotroute.core.sizes import Index, Size, always_le, bounds, ceil_div, leaves, maximum, minimum, substitute
+from hotroute.core.sizes import (
+    Index,
+    Size,
+    always_le,
+    bounds,
+    ceil_div,
+    leaves,
+    magnitude,
+    maximum,
+    minimum,
+    substitute,
+)
 from hotroute.core.tensors import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hotroute.frontend.positions import formula
 from hotroute.ir import nodes as ir
@@ -124,7 +135,7 @@ def is_small(node: Node) -> bool:
 
 
 def _is_int32(size: Size) -> bool:
-    return max(map(abs, bounds(size))) < 1 << 31
+    return magnitude(size) < 1 << 31
 
 
 def _fits(element: _Ratio, dtype: DType) -> bool:

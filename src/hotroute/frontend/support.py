@@ -18,9 +18,10 @@ Besides the operators in the tables, these compile:
 
 - Functions defined in the model. They are inlined.
 - [Plugins](plugins.md): your own, and those shipped under TensorRT's names, such as `EfficientNMS_TRT`.
-- Operators that ONNX defines in terms of listed ones, such as `Mish`, `Celu`, `Softsign` and `CenterCropPad`.
+- Operators that ONNX defines in terms of listed ones, such as `Mish`, `Softsign` and `CenterCropPad`.
 - `If`, when constants and the range of the input shapes decide its condition.
-- Any operator that ONNX's reference implementation runs, when all its inputs are constants and it is not random.
+- Any operator of ONNX's that is not random, when all its inputs are constants. The build runs it in ONNX Runtime, or in
+  ONNX's reference implementation if ONNX Runtime lacks it or its types. Subgraphs inside subgraphs are not run.
 
 Any other node [runs on the CPU](fallback.md). So does one with an attribute, or a value of one, that is not understood,
 and one beyond the limits below.
@@ -34,10 +35,19 @@ and one beyond the limits below.
 - Quantized operators give the right numbers. Integer tensor cores are used only at [`int8`](precision.md#fp8-and-int8).
 - `Resize` has no kernel for `align_corners` when a size times its scale is not whole, where ONNX Runtime and ONNX's
   reference implementation disagree, nor for linear and cubic interpolation of integers.
+- `AffineGrid` with `align_corners` puts an axis of size 1 at -1, as ONNX's reference implementation does. ONNX Runtime
+  puts it at 1.
 - `RoiAlign` needs a `sampling_ratio` above 0.
 - `MaxUnpool` is a scatter. An `output_shape` must be the shape that its other operands imply.
 - `AveragePool` with `ceil_mode` and `count_include_pad` does not count what a last window reaches beyond the padding.
   ONNX Runtime does the same; ONNX's reference implementation may count it.
+- Kernels follow ONNX's text where ONNX Runtime departs from it:
+  - `Clip` keeps an infinity on a side that has no bound. ONNX Runtime gives the largest finite number.
+  - `Dropout`'s mask is all ones. Before opset 12, ONNX Runtime gives zeros.
+  - `OneHot` before opset 11 matches no class for a negative index.
+  - Pools count `dilations` when `auto_pad` works out the padding.
+  - `Resize` applies a scale or a crop even to an axis whose size it leaves unchanged.
+  - `Slice` with a negative step and the largest integer as its end is empty. The smallest integer reaches the front.
 - What a model assumes of dynamic sizes is checked when shapes are set. Two different dynamic sizes that meet in a
   broadcast must be equal; neither may be 1 alone.
 

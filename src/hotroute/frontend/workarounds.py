@@ -1,11 +1,14 @@
-"""Respells an island where ONNX Runtime's CPU provider would refuse it, or not do what ONNX specifies."""
+"""Where ONNX Runtime's CPU provider and ONNX part ways: respells an island, or corrects what is inferred of it."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import onnx
 import onnx.version_converter
-from onnx import helper
+from onnx import TensorProto, TypeProto, helper
 
-from hotroute.frontend.constants import nested_nodes
-from hotroute.frontend.schemas import domain_of
+from hotroute.model.weights import to_array
+from hotroute.model.wiring import domain_of, nested_nodes
 
 _OPSET = 21
 _STOPPED = frozenset({
@@ -20,6 +23,20 @@ def adapt(island: onnx.ModelProto) -> None:
     for function in island.functions:
         _spell_out_bernoulli(function)
     _lower_opset(island)
+
+
+def correct_sizes(node: onnx.NodeProto, operands: Mapping[str, TypeProto | TensorProto], inferred: TypeProto) -> None:
+    """Shape inference scales an axis in float64, where 10 * 0.7f is below 7. ONNX Runtime does so in float32."""
+    if domain_of(node.domain) or node.op_type not in ("Resize", "Upsample"):
+        return
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    x, given = operands[node.input[0]], operands.get(node.input[:3][-1])
+    scales = to_array(given).tolist() if len(node.input) > 1 and isinstance(given, TensorProto) else []
+    sizes = x.dims if isinstance(x, TensorProto) else [dim.dim_value for dim in x.tensor_type.shape.dim]
+    dims = inferred.tensor_type.shape.dim
+    for axis, scale in zip(attributes.get("axes", range(len(dims))), attributes.get("scales", scales), strict=False):
+        if dims and dims[axis].HasField("dim_value"):
+            dims[axis].dim_value = int(np.float32(scale) * np.float32(sizes[axis]))
 
 
 def _spell_out_bernoulli(body: onnx.GraphProto | onnx.FunctionProto) -> None:

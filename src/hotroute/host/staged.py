@@ -15,6 +15,7 @@ from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import Array, Feed
 from hotroute.model import Model
 from hotroute.model.weights import to_array
+from hotroute.model.wiring import live_nodes, reads
 from hotroute.plugins import inference, nodes
 from hotroute.plugins.registry import Definition
 
@@ -37,7 +38,7 @@ class StagedSession:
         self._outputs = [output.name for output in graph.output]
         self._types = {value.name: value.type for value in graph.input}
         groups = list(_groups(proto))
-        needed = [{name for _, node in group for name in _reads(node)} for group, _ in groups] + [set(self._outputs)]
+        needed = [{name for _, node in group for name in reads(node)} for group, _ in groups] + [set(self._outputs)]
         direct = needed[-1].union(*(names for names, (_, plugin) in zip(needed, groups, strict=False) if plugin))
         self._constants = {
             tensor.name: model.weights[tensor.name] if tensor.name in model.weights else to_array(tensor)
@@ -102,19 +103,19 @@ class _Segment:
         self._opener = opener
         self._runner: Runner | None = None
         source, members = model.proto, [node for _, node in group]
-        reads, made = {n for node in members for n in _reads(node)}, [n for node in members for n in node.output]
+        read, made = {n for node in members for n in reads(node)}, [n for node in members for n in node.output]
         self._proto = onnx.ModelProto(
             ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions
         )
         graph = self._proto.graph
         graph.name = source.graph.name
         graph.node.extend(members)
-        graph.initializer.extend(tensor for tensor in source.graph.initializer if tensor.name in reads)
-        graph.sparse_initializer.extend(s for s in source.graph.sparse_initializer if s.values.name in reads)
+        graph.initializer.extend(tensor for tensor in source.graph.initializer if tensor.name in read)
+        graph.sparse_initializer.extend(s for s in source.graph.sparse_initializer if s.values.name in read)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in made if name in later)
         stored = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
-        self._inputs = sorted(reads - stored - set(made))
-        self._weights = {name: array for name, array in model.weights.items() if name in reads}
+        self._inputs = sorted(read - stored - set(made))
+        self._weights = {name: array for name, array in model.weights.items() if name in read}
 
     def prepare(self, types: Mapping[str, TypeProto]) -> dict[str, TypeProto]:
         if not all(name in types and types[name].tensor_type.elem_type for name in self._inputs):
@@ -141,13 +142,8 @@ def _groups(proto: onnx.ModelProto) -> Iterator[tuple[list[tuple[int, onnx.NodeP
     for node in nodes.all_nodes(hidden):
         if definition := nodes.definition_of(node, proto):
             raise Error(f"The plugin {definition.key} is inside a subgraph or a function, where the CPU cannot run it")
-    needed, live = {output.name for output in proto.graph.output}, []
-    for place, node in reversed(list(enumerate(proto.graph.node))):
-        if not needed.isdisjoint(node.output):
-            needed.update(_reads(node))
-            live.append((place, node))
     run: list[tuple[int, onnx.NodeProto]] = []
-    for place, node in reversed(live):
+    for place, node in live_nodes(proto.graph):
         if definition := nodes.definition_of(node, proto):
             yield from [(run, None)] if run else ()
             yield [(place, node)], definition
@@ -155,15 +151,6 @@ def _groups(proto: onnx.ModelProto) -> Iterator[tuple[list[tuple[int, onnx.NodeP
         else:
             run.append((place, node))
     yield from [(run, None)] if run else ()
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    names = set(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {value.name for values in (graph.input, graph.initializer) for value in values}
-        own.update((sparse.values.name for sparse in graph.sparse_initializer), *(inner.output for inner in graph.node))
-        names |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
-    return names - {""}
 
 
 def _tensor(name: str, values: Feed) -> Array:

@@ -8,6 +8,7 @@ import onnx
 
 from hotroute.core import limits
 from hotroute.core.errors import Error
+from hotroute.model.wiring import domain_of
 
 _Key = tuple[str, str, str]
 
@@ -84,4 +85,4 @@ def _require_text(subject: str, *names: str | bytes) -> None:
 
 
 def _key(domain: str, name: str, overload: str) -> _Key:
-    return "" if domain == "ai.onnx" else domain, name, overload
+    return domain_of(domain), name, overload

@@ -131,6 +131,8 @@ class Gemm:
     sparse: bool = False
     """`b` is a weight with at most two nonzeros in each four along k, and `algorithm` is a configuration number of
     cuSPARSELt. Where that library cannot run it, cuBLASLt does."""
+    scales: Pointer | None = None
+    """For FP8 operands, a float32 for each column of their product, which multiplies it before anything is added."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class Step:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     kind: str
-    """`pointwise`, `row`, `window`, `matmul`, `conv` or `attention`."""
+    """`pointwise`, `row`, `window`, `matmul`, `conv`, `attention` or `plugin`."""
     tactic: str
     precision: str
     nodes: tuple[str, ...]

@@ -9,11 +9,13 @@ from hotroute.frontend.operators.arithmetic import (
     add,
     axis_of,
     clamp,
+    div,
     equal,
     larger,
     less,
     line,
     mul,
+    real,
     scaled,
     sub,
     where,
@@ -50,6 +52,19 @@ def prelu_1(x: Node, slope: Node, *, facts: Facts) -> Node:
 @lowers("Elu")
 def elu(x: Node, *, alpha: float = 1.0) -> Node:
     return where(less(x, 0), scaled(ops.apply("expm1", x), alpha), x)
+
+
+@lowers("Celu", since=12)
+def celu(x: Node, *, alpha: float = 1.0) -> Node:
+    v = wide(x)
+    return ops.cast(where(less(v, 0), mul(ops.apply("expm1", div(v, alpha)), alpha), v), x.dtype)
+
+
+@lowers("Shrink", since=9)
+def shrink(x: Node, *, bias: float = 0.0, lambd: float = 0.5) -> Node:
+    """The attributes keep their fractions beside integers."""
+    v = real(x)
+    return ops.cast(where(less(v, -lambd), add(v, bias), where(less(lambd, v), sub(v, bias), 0)), x.dtype)
 
 
 @lowers("Selu", since=6)

@@ -5,7 +5,7 @@ from functools import partial
 
 from hotroute.core.errors import Error
 from hotroute.core.sizes import Size, product
-from hotroute.core.tensors import BFLOAT16, FLOAT16, FLOAT32
+from hotroute.core.tensors import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, is_float
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node, axes
 
@@ -26,6 +26,11 @@ where = partial(ops.apply, "where")
 def wide(x: Node) -> Node:
     """`x` in float32 if it is of half precision, so that the steps of one operator and their constants are exact."""
     return ops.cast(x, FLOAT32) if x.dtype in (FLOAT16, BFLOAT16) else x
+
+
+def real(x: Node) -> Node:
+    """Like `wide`, with integers in float64."""
+    return wide(x) if is_float(x.dtype) else ops.cast(x, FLOAT64)
 
 
 def scaled(x: Node, factor: float) -> Node:

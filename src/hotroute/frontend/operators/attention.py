@@ -2,11 +2,11 @@
 
 import functools
 import math
+from typing import Any
 
 from hotroute.core.errors import Error, Unsupported
 from hotroute.core.sizes import Size, maximum, substitute
 from hotroute.core.tensors import BOOL, FLOAT64
-from hotroute.frontend.constants import kernel_dtype
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.arithmetic import (
     add,
@@ -25,6 +25,7 @@ from hotroute.frontend.operators.arithmetic import (
 from hotroute.frontend.operators.indexing import gather
 from hotroute.frontend.operators.linear import matmul, transposed
 from hotroute.frontend.operators.shapes import concat
+from hotroute.frontend.reading import kernel_dtype
 from hotroute.frontend.registry import check_choice, lowers
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node, at, axes
@@ -70,7 +71,7 @@ def _shared(x: Node, heads: Size, facts: Facts) -> Node:
     return ops.view(x, shape, (n, head // group, *rest))
 
 
-@lowers("Attention", since=23)
+@lowers("Attention", since=24)
 def attention(
     q: Node,
     k: Node,
@@ -129,6 +130,20 @@ def attention(
     y = matmul(ops.cast(weights, v.dtype), _shared(values, queries.shape[1], facts), facts=facts)
     stage = (raw, capped, logits, weights)[qk_matmul_output_mode]
     return ops.cast(y if q.rank == 4 else join_heads(y), q.dtype), keys, values, ops.cast(stage, q.dtype)
+
+
+@lowers("Attention", since=23)
+@functools.wraps(attention)
+def attention_23(
+    q: Node, k: Node, v: Node, attn_mask: Node | None, past_key: Node | None, *rest: Any, facts: Facts, **named: Any
+) -> tuple[Node, Node, Node, Node]:
+    """A mask's last axis broadcast like any other, and was not padded."""
+    if attn_mask is not None:
+        keys = k.shape[-2] + (0 if past_key is None else past_key.shape[2])
+        if attn_mask.shape[-1:] in ((), (1,)):
+            attn_mask = ops.broadcast(attn_mask, (*attn_mask.shape[:-1], keys))
+        facts.at_least(attn_mask.shape[-1], keys, "the length of the mask")
+    return attention(q, k, v, attn_mask, past_key, *rest, facts=facts, **named)
 
 
 @lowers("RotaryEmbedding", since=23)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from hotroute.core.errors import Unsupported
 from hotroute.core.tensors import FLOAT32, FLOAT64
-from hotroute.frontend.constants import kernel_dtype
 from hotroute.frontend.facts import Facts
-from hotroute.frontend.operators.arithmetic import add, along, axis_of, div, equal, mean, mul, sub, where, wide
+from hotroute.frontend.operators.arithmetic import add, along, axes_of, axis_of, div, equal, mean, mul, sub, where, wide
 from hotroute.frontend.operators.pointwise import power
 from hotroute.frontend.operators.reductions import sum_of_squares
+from hotroute.frontend.reading import kernel_dtype
 from hotroute.frontend.registry import check_choice, lowers
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
@@ -127,6 +127,13 @@ def batch_norm_1(
     if not is_test:
         raise Unsupported("training mode is not supported before opset 14; export the model in evaluation mode")
     return batch_norm(*inputs, epsilon=epsilon, spatial=spatial, facts=facts)[0]
+
+
+@lowers("MeanVarianceNormalization", since=9)
+def mean_variance_norm(x: Node, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Node:
+    v, over = wide(x), axes_of(axes or range(x.rank), x.rank)
+    centred = sub(v, mean(v, over))
+    return ops.cast(div(centred, add(ops.apply("sqrt", mean(mul(centred, centred), over)), epsilon)), x.dtype)
 
 
 @lowers("LpNormalization")

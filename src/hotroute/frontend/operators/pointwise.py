@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from hotroute.core.errors import Unsupported
 from hotroute.core.tensors import BOOL, FLOAT64, is_float
-from hotroute.frontend.constants import check_dtype, kernel_dtype
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.arithmetic import (
     add,
@@ -20,11 +19,13 @@ from hotroute.frontend.operators.arithmetic import (
     larger,
     less,
     mul,
+    real,
     smaller,
     sub,
     where,
     wide,
 )
+from hotroute.frontend.reading import check_dtype, kernel_dtype
 from hotroute.frontend.registry import Ints, check_choice, lowers
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
@@ -63,7 +64,7 @@ def power(x: Node, y: Node) -> Node:
         return x if exponent == 1 else square if exponent == 2 else mul(square, x if exponent == 3 else square)
     if is_float(x.dtype) and exponent in (0.5, -0.5):
         return ops.apply("sqrt" if exponent > 0 else "rsqrt", x)
-    base = wide(x) if is_float(x.dtype) else ops.cast(x, FLOAT64)
+    base = real(x)
     if exponent in (-1, -2):
         return ops.cast(div(1, base if exponent == -1 else mul(base, base)), x.dtype)
     result = ops.apply("pow", base, ops.cast(y, base.dtype))
@@ -168,11 +169,17 @@ def identity(x: Node) -> Node:
     return x
 
 
-@lowers("Dropout", since=7)
+@lowers("Dropout", since=10)
 def dropout(data: Node, ratio: Node | float = 0.5, training_mode: Ints = (0,), *, seed: int = 0) -> tuple[Node, Node]:
     if training_mode[0] and (ops.uniform(ratio) if isinstance(ratio, Node) else ratio) != 0:
         raise Unsupported("training mode drops elements at random; export the model in evaluation mode")
     return data, ops.full(data.shape, True, BOOL)
+
+
+@lowers("Dropout", since=7)
+def dropout_7(data: Node, *, ratio: float = 0.5) -> tuple[Node, Node]:
+    """The mask had the type of the data."""
+    return data, ops.full(data.shape, 1, data.dtype)
 
 
 @lowers("Dropout")

@@ -7,11 +7,11 @@ import numpy as np
 from hotroute.core.errors import Unsupported
 from hotroute.core.sizes import ceil_div
 from hotroute.core.tensors import FLOAT32, FLOAT64, INT32, DType, is_float
-from hotroute.frontend.constants import check_dtype, kernel_dtype
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.arithmetic import add, along, axis_of, clamp, div, mul, replaced, sub, wide
 from hotroute.frontend.operators.convolution import conv
 from hotroute.frontend.operators.linear import matmul
+from hotroute.frontend.reading import check_dtype, kernel_dtype
 from hotroute.frontend.registry import lowers
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node, axes

@@ -6,7 +6,7 @@ from functools import partial
 
 from hotroute.core.errors import Unsupported
 from hotroute.core.sizes import Size, largest, product
-from hotroute.core.tensors import FLOAT64, INT32, INT64, is_float
+from hotroute.core.tensors import INT32, INT64, is_float
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.arithmetic import (
     across,
@@ -21,6 +21,7 @@ from hotroute.frontend.operators.arithmetic import (
     line,
     mean,
     mul,
+    real,
     replaced,
     scalar,
     sub,
@@ -47,10 +48,6 @@ def _kept(x: Node, over: Sequence[int], keepdims: int) -> Node:
     return x if keepdims else ops.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in over))
 
 
-def _real(x: Node) -> Node:
-    return wide(x) if is_float(x.dtype) else ops.cast(x, FLOAT64)
-
-
 def _mean(x: Node, over: Sequence[int]) -> Node:
     if is_float(x.dtype):
         return mean(wide(x), over)
@@ -64,7 +61,7 @@ def sum_of_squares(x: Node, over: Sequence[int]) -> Node:
 
 
 def _log_sum_exp(x: Node, over: Sequence[int]) -> Node:
-    v = _real(x)
+    v = real(x)
     peak = ops.reduce("max", v, over)
     shift = where(less(ops.apply("abs", peak), math.inf), peak, 0)
     return add(ops.apply("log", ops.reduce("sum", ops.apply("exp", sub(v, shift)), over)), shift)
@@ -77,8 +74,8 @@ _reduction("ReduceMin", partial(ops.reduce, "min"))
 _reduction("ReduceMean", _mean)
 _reduction("ReduceSumSquare", sum_of_squares)
 _reduction("ReduceL1", lambda x, over: ops.reduce("sum", ops.apply("abs", x), over))
-_reduction("ReduceL2", lambda x, over: ops.apply("sqrt", sum_of_squares(_real(x), over)))
-_reduction("ReduceLogSum", lambda x, over: ops.apply("log", ops.reduce("sum", _real(x), over)))
+_reduction("ReduceL2", lambda x, over: ops.apply("sqrt", sum_of_squares(real(x), over)))
+_reduction("ReduceLogSum", lambda x, over: ops.apply("log", ops.reduce("sum", real(x), over)))
 _reduction("ReduceLogSumExp", _log_sum_exp)
 
 

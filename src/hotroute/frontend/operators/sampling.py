@@ -1,4 +1,4 @@
-"""Resize, GridSample and RoiAlign: reading between elements. Coordinates are float32, as in ONNX Runtime."""
+"""Reading between elements: Resize, GridSample and the like. Coordinates are float32, as in ONNX Runtime."""
 
 import dataclasses
 import functools
@@ -107,9 +107,9 @@ class _Stretch:
             )
         if transform == "asymmetric":
             return div(i, scale)
+        if transform == "half_pixel_symmetric":  # counted from the middle, which then falls exactly on the input's
+            return add(mul(sub(old, 1), 0.5), div(sub(i, mul(sub(new, 1), 0.5)), scale))
         centres = sub(div(add(i, 0.5), scale), 0 if transform == "tf_half_pixel_for_nn" else 0.5)
-        if transform == "half_pixel_symmetric":
-            return add(centres, mul(mul(old, 0.5), sub(1, div(new, mul(old, scale)))))
         return where(less(1, new), centres, 0) if transform == "pytorch_half_pixel" else centres
 
     def read(self, x: Node, index: Node) -> Node:
@@ -238,6 +238,25 @@ def upsample(x: Node, scales: Floats, *, mode: str = "nearest", facts: Facts) ->
     return resize(
         x, (), scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor", facts=facts
     )
+
+
+@lowers("AffineGrid", since=20)
+def affine_grid(theta: Node, size: Dims, *, align_corners: int = 0, facts: Facts) -> Node:
+    batch, _, *space = size
+    rank = len(space)
+    matrices = wide(facts.fit(theta, (batch, rank, rank + 1)))
+
+    def column(k: int) -> Node:
+        return ops.reshape(ops.narrow(matrices, 2, k, 1), (batch, *(1,) * rank, rank))
+
+    grid = column(rank)
+    for axis, length in enumerate(space):
+        facts.at_least(length, 0, "a size")
+        twice = mul(ops.cast(line(length, 1 + axis, rank + 2), grid.dtype), 2)
+        steps = maximum(length - 1, 1) if align_corners else length
+        unit = sub(div(twice if align_corners else add(twice, 1), scalar(steps, twice)), 1)
+        grid = add(grid, mul(unit, column(rank - 1 - axis)))
+    return ops.cast(grid, theta.dtype)
 
 
 def _reflected(position: Node, size: Size, align_corners: int) -> Node:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hotroute.core.errors import Error, Unsupported
-from hotroute.core.sizes import Size, always_le, ceil_div, maximum, minimum, product, total, typical
+from hotroute.core.sizes import Size, always_le, ceil_div, largest, maximum, minimum, product, total, typical
 from hotroute.core.tensors import BOOL, FLOAT32, INT64, Array, is_float
-from hotroute.frontend.constants import kernel_dtype
 from hotroute.frontend.facts import Facts
 from hotroute.frontend.operators.arithmetic import (
     add,
@@ -23,6 +22,7 @@ from hotroute.frontend.operators.arithmetic import (
     where,
     wide,
 )
+from hotroute.frontend.reading import kernel_dtype
 from hotroute.frontend.registry import Dims, Ints, check_choice, lowers
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
@@ -203,6 +203,8 @@ def slice_of(
         if step == 0:
             raise Error("a step is 0")
         size = data.shape[axis]
+        longest = max(largest(size), 1)  # a longer step picks the same one element, and would overflow a kernel's index
+        step = min(max(step, -longest), longest)
         last = size if step > 0 else size - 1
         start = minimum(maximum(_from_front(start, size, facts), 0), last)
         end = minimum(maximum(_from_front(end, size, facts), 0 if step > 0 else -1), last)

@@ -1,0 +1,38 @@
+"""How the nodes of an ONNX graph hang together: what each reads, which are needed, and which lie inside others."""
+
+from collections.abc import Iterator
+
+import onnx
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
+    """The nodes that the outputs depend on, in order, each with its position in the graph."""
+    needed, live = {output.name for output in graph.output}, []
+    for number, node in reversed(list(enumerate(graph.node))):
+        if not needed.isdisjoint(node.output):
+            needed.update(reads(node))
+            live.append((number, node))
+    return live[::-1]
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The distinct values that `node` reads, with those that its subgraphs take from outside themselves."""
+    names = list(node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for values in (graph.input, graph.initializer) for value in values}
+        own.update((sparse.values.name for sparse in graph.sparse_initializer), *(inner.output for inner in graph.node))
+        used = [*(name for inner in graph.node for name in reads(inner)), *(output.name for output in graph.output)]
+        names += [name for name in used if name not in own]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """`node`, and every node in its subgraphs."""
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending.extend(inner for attribute in node.attribute for inner in attribute.g.node)
