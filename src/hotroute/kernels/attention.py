@@ -172,13 +172,14 @@ class _Flash:
             # A mask may hide a whole block, and -3e38 times log2(e) would overflow: subtract first, and never -inf.
             shift, factor = w.named(f"tl.where({peak} == {_MINUS_INFINITY}, 0.0, {peak})"), LOG2_E
             exponent = f"({logits} - {shift}[:, None]) * {factor}"
-        weights = w.named(f"tl.exp2({exponent})")
+        # `tl.exp2` spends three more instructions on subnormal results, which are nothing beside a row's peak of 1.
+        weights = w.named(f"hr.fast_exp2({exponent})")
         rounded = f"{weights}.to({type_name(OPERAND_TYPES[group.precision])})"
         if first:
             w.line(f"total = tl.sum({weights}, 1)")
             w.line(f"acc = {dot(rounded, v, None, group.precision)}")
             return
-        decay = w.named(f"tl.exp2((top - {shift}) * {factor})")
+        decay = w.named(f"hr.fast_exp2((top - {shift}) * {factor})")
         w.line(f"total = total * {decay} + tl.sum({weights}, 1)")
         w.line(f"acc = {dot(rounded, v, f'acc * {decay}[:, None]', group.precision)}")
         w.line(f"top = {peak}")
