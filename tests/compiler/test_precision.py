@@ -104,6 +104,49 @@ def test_quantizing_costs_no_launch_between_layers():
     assert [step["kind"] for step in engine.describe()["steps"]] == ["pointwise", "matmul", "matmul", "matmul"]
 
 
+def chain(layer, constants):
+    """Five layers alike but for the `constants` of each, whose names end in its number."""
+    body = "  ".join(layer.replace("@", str(n)).replace("<", f"x{n}").replace(">", f"x{n + 1}") for n in range(5))
+    values = {f"{name}{n}": value for n in range(5) for name, value in constants(n).items()}
+    return Case(f"(float[24, 64] x0) => (float[24, 64] x5) {{ {body} }}", values, [{"x0": normal(24, 64)}])
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_layers_with_different_scales_share_a_kernel(precision, device_name):
+    case = chain("a@ = MatMul(<, w@)  > = Relu(a@)", lambda n: {"w": dense(64, 64) * (n + 1)})
+    engine = build(case, device_name, precision, inputs=case.feeds)
+    assert len({step["kernel"] for step in engine.describe()["steps"][1:5]}) == 1
+    actual, expected = engine.run(case.feeds[0])["x5"], case.expected(case.feeds[0])["x5"]
+    assert np.linalg.norm(actual - expected) < 0.15 * np.linalg.norm(expected)
+
+
+def test_layers_with_scales_and_zero_points_of_their_own_share_a_kernel(device_name):
+    def constants(n):
+        codes = np.clip(np.rint(dense(64, 64) * 300), -127, 127).astype(np.int8)
+        return {"s": scalar(0.03 + n / 100), "z": np.array(90 + n, np.uint8), "c": codes, "t": scalar(1 / 300)}
+
+    layer = "q@ = QuantizeLinear(<, s@, z@)  d@ = DequantizeLinear(q@, s@, z@)  w@ = DequantizeLinear(c@, t@)"
+    case = chain(f"{layer}  > = MatMul(d@, w@)", constants)
+    engine = build(case, device_name, "int8")
+    assert len({step["kernel"] for step in engine.describe()["steps"][1:5]}) == 1
+    assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 0.05)  # A tie may round the other way.
+
+
+@pytest.mark.parametrize("rows", [2, 70, 256])
+@pytest.mark.parametrize("epilogue", ["y = Identity(a)", "y = Add(a, b)", "c = Add(a, b)  d = Add(c, r)  y = Relu(d)"])
+def test_the_library_takes_fp8_with_a_scale_for_each_column(epilogue, rows, device_name):
+    text = f"(float[{rows}, 256] x, float[{rows}, 96] r) => (float[{rows}, 96] y) {{ a = MatMul(x, w)  {epilogue} }}"
+    constants = {"w": dense(256, 96) * np.geomspace(0.1, 10, 96, dtype=np.float32), "b": normal(96)}
+    feed = {"x": normal(rows, 256).astype(np.float16), "r": normal(rows, 96).astype(np.float16)}
+    case, answers = Case(text, constants, [feed]), {}
+    for choice in ("on", "off"):
+        engine = build(case, device_name, "fp8", f"-matmul.cublaslt={choice}", inputs=feed, io="fp16")
+        assert (engine.describe()["steps"][-1]["tactic"] == "cublaslt") == (choice == "on")
+        answers[choice] = engine.run(feed)
+    assert_close(answers["on"], answers["off"], 5e-3)
+    assert cosine_loss(answers["on"], case.expected({name: x.astype(np.float32) for name, x in feed.items()})) < 2e-3
+
+
 @pytest.mark.parametrize("precision", ["fp8", "int8"])
 def test_eight_bits_need_samples(precision):
     with pytest.raises(hotroute.Error, match="needs real sample inputs"):

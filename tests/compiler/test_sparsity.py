@@ -80,12 +80,12 @@ def test_a_refit_reaches_the_compressed_weights_or_is_refused(device_name):
 
 
 def test_library_tactics_are_checked_on_the_same_bias_as_the_reference():
-    group = layers(PRUNED).scheduled("-precision=fp16")[1][0].group
+    group = (task := layers(PRUNED).scheduled("-precision=fp16")[1][0]).group
     bench = Bench(device := SimDevice(), device.load, {}, flush=1 << 20)
     every = tactics(group, Target.typical(90), KNOBS.parse("-precision=fp16"))
-    expected = bench.results(group, next(tactic for tactic in every if not tactic.traits).write())
+    expected = bench.results(task, next(tactic for tactic in every if not tactic.traits).write())
     libraries = [tactic.write() for tactic in every if CUBLASLT in tactic.traits]
-    assert [agree(group, bench.results(group, candidate), expected) for candidate in libraries] == [True, True]
+    assert [agree(group, bench.results(task, candidate), expected) for candidate in libraries] == [True, True]
 
 
 def test_tactics_are_timed_and_checked_on_sparse_weights():

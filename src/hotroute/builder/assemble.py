@@ -118,6 +118,6 @@ def _renumbered(value: T, slots: Sequence[int]) -> T:
         case Launch():
             result = replace(value, arguments=tuple(_renumbered(argument, slots) for argument in value.arguments))
         case Gemm():
-            fields = ("a", "b", "out", "addend", "bias", "workspace")
+            fields = ("a", "b", "out", "addend", "bias", "workspace", "scales")
             result = replace(value, **{name: _renumbered(getattr(value, name), slots) for name in fields})
     return result  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from hotroute.core.tensors import FLOAT32, FLOAT64, INT8, Array, DType, is_float
 from hotroute.ir.groups import Group, Operand, Sparse
 from hotroute.ir.scalar import Apply, walk
 from hotroute.kernels.tactic import Candidate, Converted, Counters
+from hotroute.passes.lower import Task, Weight
 from hotroute.plan.kernel import KernelSource
 from hotroute.runtime.device import Device, Memory, Work
 
@@ -70,8 +71,10 @@ class Bench:
                 taken.append(self.device.time(chain, 1, self.stream))
         return [statistics.median(taken[1:]) * 1000 / _REPEATS for taken in times]
 
-    def results(self, group: Group, candidate: Candidate) -> list[Array]:
-        operands, results = self._operands(group, 0), []
+    def results(self, task: Task, candidate: Candidate) -> list[Array]:
+        """Single numbers are the model's own: a made-up scale could round every 8-bit result to zero."""
+        group, results = task.group, []
+        operands = self._operands(group, 0)
         for slot in group.written:
             self.device.fill(operands[slot][0], 0xFF, operands[slot][1], self.stream)
         copies = {
@@ -79,6 +82,9 @@ class Bench:
             for slot, x in enumerate(candidate.operands)
             if isinstance(x, Converted)
         }
+        for slot, tensor in enumerate(task.tensors):
+            if isinstance(tensor, Weight) and tensor.values.size == 1:
+                copies[slot] = self._uploaded(tensor.values.astype(tensor.dtype).reshape(1))
         for work in self.works(group, candidate, operands, copies):
             work(self.stream)
         for slot in group.written:
@@ -109,8 +115,11 @@ class Bench:
         values = np.empty(evaluate(operand.size, self._sizes), group.operands[operand.source].dtype)
         self.device.download(values, operands[operand.source][0], self.stream)
         self.device.synchronize(self.stream)
-        memory = self.device.allocate(operand.nbytes)
-        self.device.upload(memory.address, values.astype(operand.dtype), self.stream)
+        return self._uploaded(values.astype(operand.dtype))
+
+    def _uploaded(self, values: Array) -> Memory:
+        memory = self.device.allocate(values.nbytes)
+        self.device.upload(memory.address, values, self.stream)
         return memory
 
     def _operands(self, group: Group, copy: int) -> list[Span]:

@@ -114,7 +114,7 @@ class BlindScheduler:
         lasts = [(flat := copy.reshape(-1), flat[-1]) for copy in copies.values()]
         for flat, last in lasts:
             flat[-1] = last == 0
-        tasks = lower(clusters, types)
+        tasks = lower(graph, clusters, types)
         for flat, last in lasts:
             flat[-1] = last
         return graph, tasks

@@ -208,13 +208,13 @@ class TimedChoice:
     def _checked(self, contest: _Contest, favourite: Candidate) -> Candidate:
         group = contest.task.group
         reference = first_usable(contest.task, contest.plain, self._pool, self._target)
-        expected = cache(lambda: self._bench.results(group, reference))
+        expected = cache(lambda: self._bench.results(contest.task, reference))
         for candidate in dict.fromkeys((favourite, *contest.ranking)):
             if candidate == reference:
                 break
             key = self._key("check", [candidate, reference])
             if (record := self._timings.get(key)) is None:
-                record = {"agrees": agree(group, self._bench.results(group, candidate), expected())}
+                record = {"agrees": agree(group, self._bench.results(contest.task, candidate), expected())}
                 self._timings.put(key, record)
             if record.get("agrees"):
                 return candidate

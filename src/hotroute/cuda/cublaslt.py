@@ -8,20 +8,23 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_int8, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 from hotroute.core.errors import Error
 from hotroute.core.sizes import Sizes, evaluate
-from hotroute.core.tensors import BFLOAT16, FLOAT16, FLOAT32
-from hotroute.cuda.driver import PrimaryContext
+from hotroute.core.tensors import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
+from hotroute.cuda.driver import PrimaryContext, cu
+from hotroute.cuda.resources import Memory, Stream
 from hotroute.plan.program import Gemm, Matrix, Pointer
 
-_DATA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
+_DATA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14, FLOAT8: 28}
 _COMPUTE_32F, _COMPUTE_32F_FAST_TF32 = 68, 77
 _STATUS_INVALID_VALUE, _STATUS_NOT_SUPPORTED = 7, 15
 _DESC_TRANSA, _DESC_TRANSB, _DESC_EPILOGUE, _DESC_BIAS_POINTER = 3, 4, 7, 8
+_DESC_SCALE_POINTERS, _DESC_SCALE_MODES, _DESC_FAST_ACCUM = (17, 18), (31, 32), 25  # each for A and B
+_SCALE_OUTER_VEC_32F = 3
 _EPILOGUE_DEFAULT, _EPILOGUE_RELU, _EPILOGUE_BIAS = 1, 2, 4
 _PREF_MAX_WORKSPACE_BYTES, _PREF_REDUCTION_SCHEME_MASK = 1, 3
 _REDUCTION_SCHEME_COMPUTE_TYPE = 2
@@ -122,6 +125,17 @@ class Handle:
         with context.current():
             _check(_library().cublasLtCreate(byref(self._as_parameter_)), "start")
         context.own(self, _library().cublasLtDestroy, self._as_parameter_)
+        self._ones: dict[int, Memory] = {}
+
+    def ones(self, count: int) -> int:
+        """The address of at least `count` float32 ones: the library scales columns only if it scales rows too."""
+        count = 1 << max(count.bit_length(), 12)
+        if count not in self._ones:
+            memory, stream, bits = Memory(self.context, 4 * count), Stream(self.context), 0x3F800000
+            self.context.call("fill GPU memory", cu.cuMemsetD32Async, memory.address, bits, count, stream.handle)
+            self.context.call("fill GPU memory", cu.cuStreamSynchronize, stream.handle)
+            self._ones.setdefault(count, memory)
+        return self._ones[count].address
 
 
 class _Operand:
@@ -158,6 +172,12 @@ class Problem:
         operation.set(_DESC_EPILOGUE, c_uint32(epilogue or _EPILOGUE_DEFAULT))
         if gemm.bias is not None:
             operation.set(_DESC_BIAS_POINTER, c_void_p(locate(gemm.bias)))
+        if gemm.scales is not None:
+            operation.set(_DESC_FAST_ACCUM, c_int8(1))  # As the generated kernels do.
+            addresses = locate(gemm.scales), handle.ones(m)
+            for pointer, mode, address in zip(_DESC_SCALE_POINTERS, _DESC_SCALE_MODES, addresses, strict=True):
+                operation.set(pointer, c_void_p(address))
+                operation.set(mode, c_int(_SCALE_OUTER_VEC_32F))
         self._description = (handle, operation, *(operand.layout for operand in self._operands))
 
     def algorithms(self, limit: int) -> list[bytes]:

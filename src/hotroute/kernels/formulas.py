@@ -42,18 +42,21 @@ _FLOAT32 = {
     "div": "tl.div_rn({0}, {1})",  # the operator is off by up to two units in the last place
     "sigmoid": f"hr.fast_rcp(1.0 + hr.fast_exp2({{0}} * {-LOG2_E}))",
 }
-_SQUARE = "tl.minimum({0} * {0}, 25.0)"
-_FAST = {
-    "exp": f"hr.fast_exp2({{0}} * {LOG2_E})",
-    "tanh": "hr.fast_tanh({0})",
-    # A minimax fit, within 3.7e-5 of erf everywhere.
-    "erf": f"hr.fast_tanh({{0}} * (1.12814338 + {_SQUARE} * (0.10408119 - {_SQUARE} * 0.00178647)))",
-}
+_FAST = {"exp": f"hr.fast_exp2({{0}} * {LOG2_E})", "tanh": "hr.fast_tanh({0})"}
+
+
+def fast_erf(x: str, scale: float = 1.0) -> str:
+    """erf(scale * x), by a minimax fit that is within 3.7e-5 everywhere."""
+    square = f"tl.minimum({x} * {x}, {25 / scale**2})"
+    a, b, c = 1.12814338 * scale, 0.10408119 * scale**3, 0.00178647 * scale**5
+    return f"hr.fast_tanh({x} * ({a} + {square} * ({b} - {square} * {c})))"
 
 
 def formula(op: str, dtype: DType, args: Sequence[str], fast: bool) -> str:
     """`dtype` is that of the last argument."""
     tables = [_BOOLEAN] if dtype == BOOL else [_INTEGER] if not is_float(dtype) else []
+    if dtype == FLOAT32 and fast and op == "erf":
+        return fast_erf(args[0])
     if dtype == FLOAT32:
         tables = [_FAST, _FLOAT32] if fast else [_FLOAT32]
     for table in (*tables, _OTHERS):

@@ -71,6 +71,17 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    """Rounds to the nearest int8, and clamps. ptxas makes two instructions of this for every four elements."""
+    whole = tl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,f", [tl.cast(x, tl.float32)], tl.int32, True, 1)
+    if len(whole.shape) == 0 or whole.numel % 4:
+        return tl.minimum(tl.maximum(whole, -128), 127).to(tl.int8)
+    else:
+        packing: tl.constexpr = "cvt.pack.sat.s8.s32.b32 $0, $4, $3, 0; cvt.pack.sat.s8.s32.b32 $0, $2, $1, $0;"
+        return tl.inline_asm_elementwise(packing, "=r,r,r,r,r", [whole], tl.int8, True, 4)
+
+
+@triton.jit
 def reduce_prod(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Like the other two reductions, this keeps the axis, and returns a scalar as it is."""
     return x if len(x.shape) == 0 else tl.reduce(x, axis, _multiply, keep_dims=True)

@@ -1,5 +1,6 @@
 """cuBLASLt and cuSPARSELt as rivals to the generated matmuls."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,11 +24,16 @@ class _Epilogue(NamedTuple):
     """Its operand."""
     addend: Matrix | None
     relu: bool
+    scales: int | None
+    """The operand that multiplies each column of the product."""
 
 
 def library_call(group: Contraction) -> Candidate | None:
-    """The whole group as one call, if its operands are plain and its epilogue is at most bias, addend and ReLU."""
-    plain = group.batch == 1 and not group.paired and len(group.stores) == 1 and group.left.dtype.itemsize in (2, 4)
+    """The whole group as one call, if its operands are plain and its epilogue is at most bias, addend and ReLU.
+
+    An FP8 product is scaled first.
+    """
+    plain = group.batch == 1 and not group.paired and len(group.stores) == 1 and group.precision != "int8"
     in_range = always_le(1, group.k) and all(largest(operand.size) < 2**31 for operand in group.operands)
     if not plain or not in_range or (epilogue := _epilogue(group)) is None:
         return None
@@ -35,7 +41,12 @@ def library_call(group: Contraction) -> Candidate | None:
     a = _matrix(strided(group.left, "m", "k"), group.m, group.k)
     b = _matrix(strided(group.right, "k", "n"), group.k, group.n)
     out = _matrix(strided(store, "m", "n"), group.m, group.n)
-    if not (a and b and out) or out.column_stride != 1 or out.dtype not in (a.dtype, FLOAT32):
+    if not (a and b and out) or out.column_stride != 1:
+        return None
+    if group.precision == "fp8":
+        if epilogue.scales is None or not _suits_fp8(group, a, b, [out, epilogue.addend or out]):
+            return None
+    elif epilogue.scales is not None or out.dtype not in (a.dtype, FLOAT32):
         return None
 
     # The workspace comes out of the arena, so it is kept in proportion to the tensors there.
@@ -49,10 +60,19 @@ def library_call(group: Contraction) -> Candidate | None:
     gemm = Gemm(
         group.m, group.n, group.k, a, b, out, addend, None if bias is None else Pointer(bias),
         "relu" if epilogue.relu else "none", group.precision == "tf32", Pointer(workspace), room, b"",
+        scales=None if epilogue.scales is None else Pointer(epilogue.scales),
     )  # fmt: skip
-    reads = {pointer.buffer for pointer in (a.base, b.base, addend and addend.base, gemm.bias) if pointer}
+    reads = {pointer.buffer for pointer in (a.base, b.base, addend and addend.base, gemm.bias, gemm.scales) if pointer}
     call = Call(gemm, None, tuple(sorted(reads)), (store.operand, workspace), group.kind, "cublaslt")
     return Candidate((call,), tuple(operands))
+
+
+def _suits_fp8(group: Contraction, a: Matrix, b: Matrix, results: Sequence[Matrix]) -> bool:
+    """K must be innermost, and every line start on 16 bytes. Only at fixed sizes can a build show that it runs."""
+    lines = [(a, a.row_stride), (b, b.column_stride), *((x, x.row_stride) for x in results)]
+    aligned = all(is_multiple(pitch * x.dtype.itemsize, 16) and x.base.offset % 16 == 0 for x, pitch in lines)
+    fixed = all(isinstance(size, int) for size in (group.m, group.n, group.k))
+    return aligned and fixed and a.column_stride == b.row_stride == 1 and results[0].dtype.itemsize == 2
 
 
 def sparse_call(dense: Candidate) -> Candidate | None:
@@ -69,7 +89,7 @@ def sparse_call(dense: Candidate) -> Candidate | None:
 
 def library_cycles(group: Contraction, target: Target) -> float:
     """It starts later than a dependent launch does, and then runs near the hardware's limit."""
-    rate = {"fp32": 200, "tf32": 1700}.get(group.precision, 3500) * target.multiprocessors
+    rate = {"fp32": 200, "tf32": 1700, "fp8": 6000}.get(group.precision, 3500) * target.multiprocessors
     moved = typical(group.m * group.k + group.k * group.n + group.m * group.n) * group.left.dtype.itemsize
     # Rows that do not start on 16 bytes get its old kernels: five times slower, for GPT-2's last layer on an H200.
     rate //= 1 if is_multiple(group.n, 8) and is_multiple(group.k, 8) else 5
@@ -80,7 +100,10 @@ def _epilogue(group: Contraction) -> _Epilogue | None:
     stored = group.stores[0].value
     value, relu = _without_relu(_uncast(stored))
     summands = _summands(value)
-    others = [term for term in summands if not isinstance(term, scalar.Tile)]
+    products = [term for term in summands if isinstance(term, scalar.Tile) or _scales(group, term) is not None]
+    if len(products) != 1:
+        return None
+    others = [term for term in summands if term != products[0]]
     bias, addend = None, None
     for term in others:
         access = strided(_uncast(term), "m", "n")
@@ -92,7 +115,15 @@ def _epilogue(group: Contraction) -> _Epilogue | None:
         is_addend = addend is None and access.row != 0 and access.dtype == stored.dtype
         if not is_addend or (addend := _matrix(access, group.m, group.n)) is None:
             return None
-    return _Epilogue(bias, addend, relu) if len(summands) == len(others) + 1 else None
+    return _Epilogue(bias, addend, relu, _scales(group, products[0]))
+
+
+def _scales(group: Contraction, term: Expr) -> int | None:
+    match term:
+        case scalar.Apply(op="mul", args=(scalar.Tile(), factor)) if access := strided(factor, "m", "n"):
+            is_row = (access.start, access.row, access.column) == (0, 0, 1) and access.dtype == FLOAT32
+            return access.operand if is_row and group.operands[access.operand].constant else None
+    return None
 
 
 def _uncast(value: Expr) -> Expr:

@@ -21,6 +21,8 @@ STAGE_OPERANDS = trait("tactic.stage_operands", "Compute a dot's fused prologue 
 
 TRAITS = (CUBLASLT, SPARSE, TMA, PERSISTENT, SPLIT_K, RESIDENT, ROWWISE, STAGE_OPERANDS, ATTENTION_TMA, UNROLL)
 
+_SCALES_COLUMNS = 90
+"""The one architecture on which cuBLASLt takes a scale for each column."""
 _LAUNCH_CYCLES = 2500
 _HOPELESS = 1.9
 """A kind of tactic is not tried if its estimate is this many times the best one."""
@@ -74,8 +76,13 @@ def _tactics(group: Group, target: Target, route: Route) -> Iterator[Tactic]:
                 for tactic in row_tactics(as_rows(group), target, route):
                     yield replace(tactic, write=_relabelled(tactic, group.kind), traits=frozenset([ROWWISE]))
             if group.precision != "fp64":
-                yield from matmul_tactics(group, target, route)
-                yield from _library(group, target, route)
+                yield from (generated := list(matmul_tactics(group, target, route)))
+                if group.precision != "fp8":
+                    yield from _library(group, target, route)
+                elif target.capability == _SCALES_COLUMNS and (call := library_call(group)):
+                    # Whether the library has a kernel for it is known only on a GPU, so no estimate may choose it.
+                    floor = min(tactic.estimate for tactic in generated) + 1
+                    yield Tactic(max(library_cycles(group, target), floor), lambda: call, frozenset([CUBLASLT]))
                 yield from _staged(without_prologues(group), target, route)
 
 

@@ -28,7 +28,7 @@ from hotroute.core.tensors import BOOL, FLOAT8, INT32, INT64, DType
 from hotroute.ir import scalar
 from hotroute.ir.groups import Group, Operand, Store
 from hotroute.ir.scalar import Expr, Load, Lookup, variables, walk
-from hotroute.kernels import formulas
+from hotroute.kernels import formulas, shortcuts
 from hotroute.kernels.formulas import FAST_MATH, signature_name, type_name
 from hotroute.kernels.tactic import Call, Candidate, Target
 from hotroute.passes.precision import PRECISION
@@ -142,10 +142,11 @@ class Writer:
     # Dependent launch
 
     def wait(self, early: Iterable[Expr] = ()) -> None:
-        """Ends the part that may overlap the kernel ahead, after loading the constants in `early`."""
+        """Ends the part that may overlap the kernel ahead, after loading scales and the constants in `early`."""
         if self.dependent and self.route[RELEASE] == "early":
             self.line("hr.release()")
         if self.dependent and self.route[PRELOAD]:
+            early = (*early, *(load for load in loads(self.group.expressions) if not load.variables))
             self.preload(early, lambda load: all(self.operands[x.operand].constant for x in loads([load])))
         if self.dependent and self.route[PREFETCH]:
             self._prefetch()
@@ -344,7 +345,9 @@ class Writer:
                 inside, outside = map(self.value, expr.args)
                 return f"tl.where({self.mask((), expr.when)}, {inside}, {outside})"
             case scalar.Apply(op="cast"):
-                return self._cast(expr.args[0], expr.dtype)
+                return shortcuts.saturating_cast(expr, self.value) or self._cast(expr.args[0], expr.dtype)
+            case scalar.Apply() if self.fast and (shorter := shortcuts.approximation(expr, self.value)):
+                return shorter
             case scalar.Apply():
                 return formulas.formula(expr.op, expr.args[-1].dtype, self._arguments(expr), self.fast)
         raise AssertionError(f"the skeleton has not provided {type(expr).__name__}")

@@ -1,9 +1,11 @@
 """Turns clusters of nodes into groups of scalar expressions."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
+
+import numpy as np
 
 from hotroute.core.sizes import Shape, flatten, product, substitute, total, unflatten
 from hotroute.core.tensors import INT64, Array, DType
@@ -11,11 +13,12 @@ from hotroute.ir import groups, ops, scalar
 from hotroute.ir import nodes as ir
 from hotroute.ir.evaluate import compact
 from hotroute.ir.groups import OPERAND_TYPES, Group, Operand, Store
-from hotroute.ir.nodes import Node
+from hotroute.ir.nodes import Graph, Node
 from hotroute.ir.patterns import is_two_of_four, slides
 from hotroute.ir.scalar import Conditions, Expr, cast, conditions, in_registers, literal, select, variable
 from hotroute.passes.fuse import Cluster, row_index
 from hotroute.passes.precision import Types
+from hotroute.passes.quantize import scalings
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +51,11 @@ class Task:
     origins: tuple[str, ...]
 
 
-def lower(clusters: list[Cluster], types: Types) -> list[Task]:
+def lower(graph: Graph, clusters: list[Cluster], types: Types) -> list[Task]:
     """One task for each cluster, in an order that can be run."""
     writer = {node: cluster for cluster in clusters for node in cluster.stores}
-    lowerings = {cluster: _Lowering(cluster, writer, types) for cluster in clusters}
+    scales = {node: [_as_weight(arg) for arg in node.args] for node in scalings(graph)}
+    lowerings = {cluster: _Lowering(cluster, writer, types, scales) for cluster in clusters}
     working = {name for each in lowerings.values() for name in _origins(each.computed, views=False)}
     tasks = {cluster: each.task(working) for cluster, each in lowerings.items()}
     ordered: dict[Cluster, Task] = {}
@@ -66,13 +70,20 @@ def lower(clusters: list[Cluster], types: Types) -> list[Task]:
     return list(ordered.values())
 
 
+def _as_weight(node: Node) -> Array | None:
+    return None if (value := ops.uniform(node)) is None else np.array(value, node.dtype)
+
+
 def _origins(nodes: Iterable[Node], views: bool) -> list[str]:
     return [name for node in nodes if isinstance(node, ir.VIEWS) == views for name in node.origins]
 
 
 class _Lowering:
-    def __init__(self, cluster: Cluster, writer: dict[Node, Cluster], types: Types) -> None:
-        self.cluster, self.writer, self.types = cluster, writer, types
+    def __init__(
+        self, cluster: Cluster, writer: dict[Node, Cluster], types: Types, scales: Mapping[Node, Sequence[Array | None]]
+    ) -> None:
+        """`scales` has, for each operation that loads a number, the value of that argument."""
+        self.cluster, self.writer, self.types, self.scales = cluster, writer, types, scales
         self.slots: dict[Tensor, int] = {}
         self.tensors: list[Tensor] = []
         self.operands: list[Operand] = []
@@ -204,6 +215,12 @@ class _Lowering:
                 return scalar.Position(INT64, (), substitute(node.value, here))
             case ir.Map(op="cast"):
                 return cast(self._value(node.args[0], index, when), node.dtype)
+            case ir.Map() if node in self.scales:
+                args = (
+                    self._value(arg, index, when) if number is None else self._constant(number, (), (), dtype)
+                    for arg, number in zip(node.args, self.scales[node], strict=True)
+                )
+                return scalar.Apply(dtype, tuple(args), node.op)
             case ir.Map():
                 return scalar.Apply(dtype, tuple(self._value(arg, index, when) for arg in node.args), node.op)
             case ir.Stored():

@@ -51,7 +51,7 @@ def optimise(graph: Graph, route: Route, around: Around = lambda run, graph, rou
 
 def tasks_of(graph: Graph, route: Route) -> list[Task]:
     """The work of an optimised graph's kernels, in the order that it is done."""
-    return lower(fuse(graph, route), Types(graph, route))
+    return lower(graph, fuse(graph, route), Types(graph, route))
 
 
 def schedule(graph: Graph, route: Route) -> tuple[Graph, list[Task]]:

@@ -4,6 +4,7 @@ The input is scaled and rounded by whichever kernel makes it, and the weights wh
 for each output column. The product is scaled back in the epilogue.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from hotroute.core.knobs import Route
 from hotroute.core.sizes import is_multiple, largest
-from hotroute.core.tensors import FLOAT8, FLOAT32, INT8, Array, DType
+from hotroute.core.tensors import FLOAT8, FLOAT32, INT8, Array, DType, is_float
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import VIEWS, Graph, Node
@@ -21,6 +22,7 @@ from hotroute.passes.precision import precision_of
 LIMITS = {"fp8": 448.0, "int8": 127.0}
 """The largest magnitude that each format holds."""
 _TYPES = {"fp8": FLOAT8, "int8": INT8}
+_CODES = (FLOAT8, INT8, np.dtype(np.uint8))
 _DEEPEST = 1 << 16
 """Beyond this, a sum of int8 products could pass int32."""
 
@@ -72,6 +74,31 @@ def quantize(graph: Graph, route: Route) -> Graph:
     return graph.rewrite(rule)
 
 
+def scalings(graph: Graph) -> set[Node]:
+    """The operations that apply a scale or a zero point on the way to 8 bits, or back.
+
+    Kernels load these numbers. Written into their text, they would give each layer kernels of its own to time.
+    """
+
+    def steps(node: Node, order: Sequence[Sequence[str]]) -> tuple[list[Node], Node]:
+        """Those of the operations that lead to `node`, and their input."""
+        found = []
+        for names in order:
+            if is_map(node, *names) and len(varying := [x for x in node.args if ops.uniform(x) is None]) == 1:
+                found.append(node)
+                (node,) = varying
+        return found, node
+
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if is_map(node, "cast") and node.dtype in _CODES and is_float(node.args[0].dtype):
+            found.update(steps(node.args[0], [["min"], ["max"], ["add"], ["round"], ["mul", "div"]])[0])
+        elif is_map(node, "mul"):
+            back, source = steps(node, [["mul"], ["sub"]])
+            found.update(back if is_map(source, "cast") and source.args[0].dtype in _CODES else ())
+    return {node for node in found if node.dtype == FLOAT32 and is_map(node, "add", "sub", "mul", "div")}
+
+
 def quantized_weights(weight: Array, precision: str) -> tuple[Array, Array]:
     """Codes, and a scale for each column."""
     peaks = np.maximum(weight.max(0), -weight.min(0)).astype(FLOAT32)
@@ -108,8 +135,8 @@ def _coded(x: Node, precision: str, limit: float) -> _Coded:
     most = LIMITS[precision]
     x = x.args[0] if isinstance(x, ir.Stored) else x
     steps = ops.apply("mul", ops.cast(x, FLOAT32), most / limit)
-    steps = ops.apply("min", ops.apply("max", steps, -most), most)
-    steps = ops.apply("round", steps) if precision == "int8" else steps
+    steps, least = (ops.apply("round", steps), -most - 1) if precision == "int8" else (steps, -most)
+    steps = ops.apply("min", ops.apply("max", steps, least), most)
     return _Coded(_stored(steps, _TYPES[precision]), limit / most)
 
 

@@ -25,6 +25,8 @@ def run_gemm(gemm: Gemm, memory: StepMemory, sizes: Sizes) -> None:
         return round_to_tf32(values) if gemm.tf32 and matrix.dtype == FLOAT32 else values
 
     result = operand(gemm.a, m, k) @ operand(gemm.b, k, n)
+    if gemm.scales is not None:
+        result *= memory.strided(gemm.scales, FLOAT32, (n,), (1,))
     if gemm.addend is not None:
         result += view(gemm.addend, m, n, row_major=True).astype(FLOAT32)
     if gemm.bias is not None:

@@ -23,7 +23,7 @@ from triton.runtime.jit import JITFunction
 from hotroute.core.tensors import BFLOAT16, BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, Array, DType
 from hotroute.kernels import intrinsics as hr
 from hotroute.plan.kernel import KernelSource
-from hotroute.sim.intrinsics import INSTRUCTIONS, LIBDEVICE, truncate_to_tf32
+from hotroute.sim.intrinsics import INSTRUCTIONS, LIBDEVICE, saturate_to_fp8, truncate_to_tf32
 from hotroute.sim.memory import Fault, StepMemory
 from hotroute.sim.rewrite import HOOKS, rewrite
 from hotroute.sim.tape import Tape
@@ -337,7 +337,8 @@ class _Builder(InterpreterBuilder):  # type: ignore[misc]
         self.codegen_fns["min_dot_size"] = min_dot_size(None)
 
     def convert(self, x: Any, dtype: Any) -> Any:
-        return TensorHandle(x.data.astype(_numpy(dtype)), dtype)
+        values = saturate_to_fp8(x.data) if _numpy(dtype) == FLOAT8 else x.data.astype(_numpy(dtype))
+        return TensorHandle(values, dtype)
 
     def reinterpret(self, x: Any, dtype: Any) -> Any:
         return TensorHandle(x.data.view(_numpy(dtype)), dtype)

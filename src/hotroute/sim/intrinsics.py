@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import FLOAT8, Array
 from hotroute.ir.pointwise import TRANSCENDENTALS
 
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -19,6 +19,15 @@ def truncate_to_tf32(x: Array) -> Array:
 def round_to_tf32(x: Array) -> Array:
     """To nearest, with ties away from zero."""
     return np.where(np.isfinite(x), truncate_to_tf32(x.view(np.uint32) + _TF32_HALF_STEP), x)
+
+
+def saturate_to_fp8(x: Array) -> Array:
+    """Triton converts with `cvt.rn.satfinite`, where NumPy would give NaN for what is too large."""
+    return np.asarray(np.clip(x.astype(np.float32), -448, 448)).astype(FLOAT8)
+
+
+def _round_to_int32(x: Array) -> Array:
+    return np.asarray(np.clip(np.nan_to_num(np.rint(x.astype(np.float64))), -(2**31), 2**31 - 1)).astype(np.int32)
 
 
 def _flush(x: Array) -> Array:
@@ -41,5 +50,7 @@ INSTRUCTIONS: dict[str, Callable[[Array], Array]] = {
     "ex2.approx.ftz.f32": lambda x: _flush(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: _flush(1 / _flush(x)),
     "cvt.rna.tf32.f32": round_to_tf32,
+    "cvt.rni.s32.f32": _round_to_int32,
+    "cvt.pack.sat.s8.s32.b32": lambda x: np.clip(x, -128, 127).astype(np.int8),
 }
 """By opcode. The approximate ones are more exact here than on a GPU."""

@@ -1,0 +1,59 @@
+"""The cheaper forms of GELU and of rounding to 8 bits, against float64 NumPy and ONNX Runtime."""
+
+import math
+
+import numpy as np
+import pytest
+
+import hotroute
+from tests.compiler.models import Case, scalar
+
+QUICK = "-tactic.budget=0"
+GELUS = {
+    "the operator": "y = Gelu(x)",
+    "halved first": "h = Mul(x, half)  d = Div(x, root)  e = Erf(d)  g = Add(e, one)  y = Mul(h, g)",
+    "halved last": "d = Div(x, root)  e = Erf(d)  g = Add(one, e)  p = Mul(x, g)  y = Mul(half, p)",
+    "halved gate": "d = Div(x, root)  e = Erf(d)  g = Add(e, one)  p = Mul(g, half)  y = Mul(x, p)",
+}
+
+
+def kernel_text(engine):
+    return "".join(source.text for source in engine._kernels.values())
+
+
+@pytest.mark.parametrize("form", GELUS)
+def test_gelu_is_right_however_it_is_spelled(form, device_name):
+    x = np.concatenate([np.linspace(-9, 9, 4091), [0, 300, -300, 6e4, -6e4]]).astype(np.float32)
+    constants = {"half": scalar(0.5), "one": scalar(1), "root": scalar(math.sqrt(2))}
+    case = Case(f"(float[4096] x) => (float[4096] y) {{ {GELUS[form]} }}", constants, [])
+    engine = hotroute.build(case.model, device_name, "fp16", route=QUICK)
+    exact = np.array([value / 2 * math.erfc(-value / math.sqrt(2)) for value in x.tolist()])
+    # The GPU's tanh is within 2**-11 of the truth, and the fit within 3.7e-5.
+    np.testing.assert_array_less(abs(engine.run({"x": x})["y"] - exact), abs(x) * (2.0**-12 + 2e-5) + 1e-7)
+    if device_name == "sim":
+        assert "1.0 +" not in kernel_text(engine) and "+ 1.0" not in kernel_text(engine)
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (3, 1), (7, 150)])
+def test_rounding_to_int8_is_exact(shape, device_name):
+    ties = np.arange(-131, 131) + 0.5
+    values = np.concatenate([[126.5, -1e30, np.inf, -np.inf, 3e9], ties, np.random.default_rng(0).normal(0, 90, 800)])
+    size = list(shape)
+    text = f"(float{size} x) => (int8{size} y) {{ y = QuantizeLinear(x, step, zero) }}"
+    x = np.resize(values / 4, shape).astype(np.float32)
+    case = Case(text, {"step": scalar(0.25), "zero": np.array(0, np.int8)}, [])
+    engine = hotroute.build(case.model, device_name, route=QUICK)
+    np.testing.assert_array_equal(engine.run({"x": x})["y"], np.clip(np.rint(x * 4), -128, 127))
+    assert device_name != "sim" or "to_int8" in kernel_text(engine)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_an_input_beyond_its_calibration_saturates(precision, device_name):
+    case = Case("(float[32, 32] x) => (float[32, 32] y) { y = MatMul(x, w) }", {"w": np.eye(32, dtype="f")}, [])
+    sample = np.linspace(-1, 1, 1024, dtype=np.float32).reshape(32, 32)
+    route = f"{QUICK} -precision.calibration=max"
+    engine = hotroute.build(case.model, device_name, precision, route=route, inputs={"x": sample})
+    x = sample * 5
+    x[0, 0], x[-1, -1] = -np.inf, np.inf
+    step = 2.0**-4 if precision == "fp8" else 2.0**-8
+    np.testing.assert_allclose(engine.run({"x": x})["y"], np.clip(x, -1, 1), atol=step + 0.025)
