@@ -1,8 +1,10 @@
 import os
 import shutil
+import sys
 import tempfile
 from functools import cache
 
+import numpy as np
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -28,7 +30,18 @@ def why_no_gpu():
     return None
 
 
+def reseed(name):
+    """The models' shared generator, so that what a test draws does not depend on which tests ran before it."""
+    if models := sys.modules.get("tests.compiler.models"):
+        models.RANDOM.bit_generator.state = np.random.default_rng(list(name.encode())).bit_generator.state
+
+
+def pytest_collectstart(collector):
+    reseed(collector.name)
+
+
 def pytest_runtest_setup(item):
+    reseed(item.originalname)
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(f"needs a GPU: {why_no_gpu()}")
 
