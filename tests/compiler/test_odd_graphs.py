@@ -210,3 +210,14 @@ def test_a_product_beyond_float16_survives_the_library_tactic(device_name):
     )
     assert "cublaslt" in [step["tactic"] for step in engine.describe()["steps"][:2]]
     np.testing.assert_allclose(engine.run({"x": np.full((16, 16), 100, np.float32)})["y"], 320, rtol=1e-3)
+
+
+@pytest.mark.parametrize("op", ["Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+@pytest.mark.parametrize("bound", [-1, 0, 1, 5, 6])
+def test_positions_compared_with_a_number_at_the_edge_of_their_range(op, bound):
+    text = f"""(float[n, 1] x) => (float[n, 1] y) {{
+        s = Shape(x)  n = Gather(s, zero)  r = Range(zero, n, one)  c = Reshape(r, column)  m = {op}(c, bound)
+        z = Neg(x)  y = Where(m, x, z)
+    }}"""
+    constants = {"zero": np.array(0), "one": np.array(1), "column": ints(-1, 1), "bound": np.array(bound)}
+    check(Case(text, constants, [{"x": normal(n, 1)} for n in (1, 6)], {"x": ((1, 1), (3, 1), (6, 1))}))

@@ -393,8 +393,8 @@ def _needs_int64(group: Group) -> bool:
     expressions = walk(group.expressions)
     positions = [size for expr in expressions for size in expr.positions]
     values = [operand.size for operand in group.operands]
-    values += [side for atom in operations(*positions) for side in (atom.left, atom.right)]
     values += [leaf.extent for size in positions for leaf in leaves(size) if isinstance(leaf, Index)]
+    values += [side for atom in operations(*positions, *values) for side in (atom.left, atom.right)]
     values += [expr.value for expr in expressions if isinstance(expr, scalar.Position)]
     values += [value for expr in expressions if isinstance(expr, Load | scalar.Select) for value in expr.when]
     values += [coefficient for size in positions for _, coefficient in terms(size)]

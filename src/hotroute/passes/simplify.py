@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Sequence
 
 from hotroute.core.knobs import Route
-from hotroute.core.sizes import flatten
-from hotroute.core.tensors import BOOL, FLOAT32, FLOAT64, is_float
+from hotroute.core.sizes import Size, always_le, flatten, substitute
+from hotroute.core.tensors import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.evaluate import compact
@@ -95,11 +95,24 @@ def _simpler_map(node: ir.Map) -> Node | None:
             return found[0]
     if (node.op, ops.uniform(last)) in (("sub", 0), ("div", 1)):
         return first
+    if node.op in ("le", "lt") and (low := _integer(first)) is not None and (high := _integer(last)) is not None:
+        gap = high - low - (node.op == "lt")
+        if (holds := always_le(0, gap)) or always_le(gap, -1):
+            return ops.full(node.shape, holds, BOOL)
     if node.op == "where" and (choice := ops.uniform(first)) is not None:
         return node.args[1] if choice else last
     if all(isinstance(arg, ir.Const) for arg in node.args):
         return ops.cast(first, node.dtype) if node.op == "cast" else ops.apply(node.op, *node.args)
     return None
+
+
+def _integer(node: Node) -> Size | None:
+    """The node's elements as one expression of its axes. Masks made from dynamic sizes compare these."""
+    if isinstance(node, ir.Iota):
+        return node.value
+    if isinstance(node, ir.Reshape) and isinstance(source := node.args[0], ir.Iota) and source.rank == 1:
+        return substitute(source.value, ir.at(source.shape, (flatten(ir.axes(node.shape), node.shape),)))
+    return ops.uniform(node) if node.dtype == INT64 else None
 
 
 def _cheaper(node: Node) -> Node | None:
