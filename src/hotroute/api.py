@@ -120,10 +120,11 @@ def rebuild(
     """Builds a plan's model again, for this machine or for `target`, with its shapes, route and calibration.
 
     None of the plan's kernels is loaded. Its route is a hint: it is kept only between two GPUs or two CPUs, without
-    any term that this version does not know, and `route` overrides it. `weights` and `inputs` are as for `refit`.
+    any term that this version does not know, and `route` overrides it. `weights` is as for `refit`. With `inputs`,
+    ranges are measured again.
     """
     plan, device = read_plan(path), resolve_device(device, target)
-    return _build_again(plan, device, target, route, weights, inputs, timing_cache, progress)
+    return _build_again(plan, device, target, route, weights, inputs, timing_cache, progress, measure=True)
 
 
 def refit(engine: Engine, weights: Weights, inputs: Feed | Sequence[Feed] | None = None) -> None:
@@ -201,17 +202,22 @@ def _build_again(
     inputs: Feed | Sequence[Feed] | None = None,
     timing_cache: CacheFiles | None = None,
     progress: Progress | None = None,
+    measure: bool = False,
 ) -> Engine:
+    """Without `measure`, `inputs` are used only if new weights have outdated what the plan measured."""
     from hotroute.model import Model
 
     options, chosen = _options_of(plan, device, target), _route_of(plan, device) | _parsed(knob_set(device), route)
+    samples = as_feeds(inputs)
     if weights is None:
         model = Model.from_source(plan.source)
     else:
         from hotroute.builder.new_weights import applied
 
-        model, _, samples = applied(plan, weights, as_feeds(inputs), on_cpu=device == "cpu")
-        options = replace(options, inputs=samples, layers=None) if samples else options
+        model, _, needed = applied(plan, weights, samples, on_cpu=device == "cpu")
+        measure |= bool(needed)
+    if measure and samples:
+        options = replace(options, inputs=samples, layers=None)
     return open_compiler(model, replace(options, timing_cache=prepare(timing_cache))).build(chosen, progress)
 
 

@@ -193,3 +193,11 @@ def test_a_models_own_integers_run_on_int8_tensor_cores(zero, device_name):
     engine = build(case, device_name, "int8")
     assert precisions(engine) == ["int8"]
     assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 1e-5)
+
+
+def test_a_rebuild_measures_again_on_the_samples_that_it_is_given(tmp_path):
+    small, case = three_layers(first=0.01), three_layers()
+    build(case, "sim", "int8", inputs=small.feeds).save(path := tmp_path / "model.plan")
+    kept, measured = (hotroute.rebuild(path, "sim", inputs=inputs) for inputs in (None, case.feeds))
+    losses = [cosine_loss(engine.run(case.feeds[1]), case.expected(case.feeds[1])) for engine in (kept, measured)]
+    assert losses[0] > 0.05 and losses[1] < 2e-3

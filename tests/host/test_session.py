@@ -70,3 +70,8 @@ def test_weights_too_large_for_a_protobuf_mix_with_others(monkeypatch):
     large, small, x = normal(100, 40), normal(40, 30), normal(2, 100)
     run = reference("(float[2, 100] x) => (float[2, 30] y) { h = MatMul(x, a)  y = MatMul(h, b) }", a=large, b=small)
     np.testing.assert_allclose(run({"x": x})["y"], x.astype(np.float64) @ large @ small, atol=1e-3)
+
+
+def test_a_float8_output_holds_numbers_and_not_their_codes():
+    run = reference("(float[2] x) => (float8e4m3fn[2] y) { y = Cast<to=17>(x) }")
+    assert run({"x": np.float32([1, -2])})["y"].astype(np.float32).tolist() == [1, -2]

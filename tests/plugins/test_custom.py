@@ -226,3 +226,15 @@ def test_a_faulty_plugin_gets_an_error_that_names_the_node(methods, message, scr
     plugins.register("Faulty")(type("Faulty", (), {"outputs": lambda self, x: x, "numpy": lambda self, x: x} | methods))
     with pytest.raises(hotroute.Error, match=f"(?s)node.*{message}"):
         hotroute.build(single("Faulty", {"x": X}, ["y"]), "sim").run({"x": X})
+
+
+def test_what_a_plugin_expects_of_its_own_output_is_checked_in_each_run(device, monkeypatch):
+    def outputs(self, x, z):
+        (y := plugins.Tensor(x.shape, x.dtype)).expect(z.shape)
+        return y
+
+    monkeypatch.setattr(library.BareAxpy, "outputs", outputs)
+    proto = model("(float[a] x, float[b] z) => (float[a] y) { y = TRT.Axpy(x, z) }", OURS)
+    engine = hotroute.build(proto, device, profile=dict.fromkeys("xz", ((1,), (100,), (200,))))
+    with pytest.raises(hotroute.Error, match="Axpy"):
+        engine.run({"x": normal(130), "z": normal(1)})

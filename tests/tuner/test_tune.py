@@ -107,3 +107,8 @@ def test_a_full_sweep_past_the_limit_is_refused_before_any_trial(tmp_path):
     with pytest.raises(hotroute.Error, match="10,000,000 combinations"):
         hotroute.tune(model(), SAMPLES, "cpu", space=space, search="full", journal=tmp_path / "journal")
     assert not (tmp_path / "journal").exists()
+
+
+def test_a_report_never_replaces_the_journal(tmp_path):
+    with pytest.raises(hotroute.Error, match="would replace the journal"):
+        hotroute.tune(model(), SAMPLES, device="cpu", journal=tmp_path / "q.html", report=f"{tmp_path}/./q.html")

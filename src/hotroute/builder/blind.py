@@ -12,12 +12,13 @@ import onnx
 
 from hotroute.core.knobs import Route
 from hotroute.core.tensors import Array, is_float
-from hotroute.frontend.importer import node_name, reads
+from hotroute.frontend.importer import node_name
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.evaluate import compact
 from hotroute.ir.nodes import Graph, Node
 from hotroute.model.refitting import weights_of
+from hotroute.model.wiring import reads
 from hotroute.passes.fuse import fuse
 from hotroute.passes.lower import Task, lower
 from hotroute.passes.pipeline import Pass, optimise

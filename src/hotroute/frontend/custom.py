@@ -30,12 +30,12 @@ def lower_plugin(
         for size in tensor.shape:
             facts.at_least(size, 0, "a size of its output")
     if expand := EXPANSIONS.get(definition.cls):
-        _guard(tensors, facts)
+        _guard((*tensors, *outputs), facts)
         return [expand(plugin.object, *(x and facts.current(x) for x in inputs), facts=facts)]
     made, arrays = recipe(plugin, tensors, outputs)
     if not made.ways:
         raise Unsupported(f"the plugin {plugin.key} offers no GPU kernel for these inputs")
-    _guard(tensors, facts)
+    _guard((*tensors, *outputs), facts)
     args = (*filter(None, inputs), *map(ops.const, arrays))
     return [ir.Custom(output.shape, output.dtype, args, made, number) for number, output in enumerate(outputs)]
 

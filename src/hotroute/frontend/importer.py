@@ -21,8 +21,7 @@ from hotroute.frontend.registry import find_lowering
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
-from hotroute.model.wiring import domain_of, live_nodes, nested_nodes
-from hotroute.model.wiring import reads as reads
+from hotroute.model.wiring import domain_of, live_nodes, nested_nodes, reads
 from hotroute.plugins import nodes as plugin_nodes
 
 

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import Array, Feed
+from hotroute.core.tensors import FLOAT8, Array, Feed
 from hotroute.host.cores import usable_cores
 from hotroute.host.inputs import Inputs
 from hotroute.host.staged import Runner, StagedSession, has_plugins
@@ -77,6 +77,8 @@ class _Whole:
         self._lent = _lend_weights(model.weights, proto, options)
         self._session = _open(proto, options)
         self._outputs = [output.name for output in model.outputs]
+        self._coded = [output.name for output in model.outputs if output.dtype == FLOAT8]
+        """ONNX Runtime returns these as their bytes."""
         computed = {name for node in proto.graph.node if node.op_type != "Constant" for name in node.output}
         self._borrowed = [name for name in self._outputs if name not in computed]
 
@@ -85,6 +87,7 @@ class _Whole:
             outputs = dict(zip(self._outputs, self._session.run(self._outputs, arrays), strict=True))
         except Exception as error:  # Its exceptions have no other base in common.
             raise Error(f"The model failed on these inputs: {_reason(error)}") from error
+        outputs |= {name: outputs[name].view(FLOAT8) for name in self._coded}
         return outputs | {name: outputs[name].copy() for name in self._borrowed}
 
     def output_types(self) -> dict[str, onnx.TypeProto]:

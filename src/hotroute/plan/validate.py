@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from hotroute.core.sizes import Dim, Shape, Size, Symbol, evaluate, leaves
-from hotroute.core.tensors import DType, TensorSpec
+from hotroute.core.tensors import FLOAT32, DType, TensorSpec
 from hotroute.plan.codec import Malformed
 from hotroute.plan.pipeline import Pipeline, Value
 from hotroute.plan.program import MOST_STREAMS, Binary, Buffer, Gemm, Launch, Pointer, Program, Scalar, Step, TensorMap
@@ -165,6 +165,8 @@ class _Checker:
             yield "has an output or addend that is not row-major"
         if gemm.bias is not None:
             yield from self.view(gemm.bias, gemm.out.dtype, (n,), (1,))
+        if gemm.scales is not None:
+            yield from self.view(gemm.scales, FLOAT32, (n,), (1,))
         if gemm.workspace_bytes:
             yield from self.pointer(gemm.workspace, gemm.workspace_bytes)
         if len(gemm.algorithm) not in (0, 64):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ class Instance:
             results = _listed(self.object.outputs(*inputs))
             if not results or not all(isinstance(result, Tensor) for result in results):
                 raise Error(f"outputs() must return a Tensor or a list of them, not {results!r}")
-            return [Tensor(result.shape, result.dtype) for result in results]
+            return list(map(copy.copy, results))
 
     def tactics(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]

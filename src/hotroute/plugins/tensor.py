@@ -52,7 +52,7 @@ class Tensor:
         if len(wanted) != len(self._shape) or any(isinstance(a - b, int) for a, b in pairs):
             text = ", ".join("any" if size is None else str(size) for size in wanted)
             raise Error(f"expected a tensor of shape [{text}], got {list(self._shape)}")
-        self._assumed += pairs
+        self._assumed = [*self._assumed, *pairs]
 
     def __repr__(self) -> str:
         return f"Tensor({list(self._shape)}, {self._dtype})"

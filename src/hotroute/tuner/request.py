@@ -44,6 +44,9 @@ class Request:
                 raise Error(f"{name} must be a path, not {value!r}")
         if self.report is not None and Path(self.report).suffix.lower() not in (".html", ".htm"):
             raise Error(f"The report {self.report} is a web page; give it a name that ends in .html")
+        journals = {os.path.realpath(path) for path in (self.journal, self.hints) if path is not None}
+        if self.report is not None and os.path.realpath(self.report) in journals:
+            raise Error(f"The report would replace the journal {self.report}; give it another name")
         for name in ("save_all", "report"):
             if (value := getattr(self, name)) is not None and not os.access(
                 f"{os.path.dirname(value) or '.'}/", os.W_OK
