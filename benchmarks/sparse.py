@@ -9,6 +9,8 @@ import argparse
 import itertools
 import random
 import statistics
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,9 @@ import onnx
 
 import hotroute
 from benchmarks.ours import as_feed, cosine_loss
+from hotroute.backends import open_compiler, resolve_device
+from hotroute.core.options import BuildOptions
+from hotroute.model import Model
 from hotroute.search.timing import gain, shuffled_rounds
 
 ROUNDS, RUNS = 30, 10
@@ -43,14 +48,17 @@ def main() -> None:
     options = parser.parse_args()
     model, inputs = pruned(options.model), dict(np.load(options.model.with_suffix(".npz")))
     (expected,) = hotroute.build(model, "cpu").run(inputs).values()
-    contexts, cells = {}, {}
+    contexts, cells, began = {}, {}, time.monotonic()
+    # One compiler, as in a sweep, so that the library compiles its kernels once.
+    compiler = open_compiler(Model.open(model), BuildOptions(resolve_device(options.device), "fp16", strict=True))
     for value in ("off", "on", "auto"):
-        engine = hotroute.build(model, options.device, "fp16", "fp16", f"-matmul.sparse={value}", strict=True)
+        engine = compiler.build(compiler.knobs.parse(f"-precision=fp16 -matmul.sparse={value}"))
         contexts[value] = engine.context()
         (found,) = contexts[value].run(as_feed(inputs, "cuda")).values()
         loss = cosine_loss(found, expected)
         kernels = [step["kernel"] for step in engine.describe()["steps"] if step["kind"] == "matmul"]
         cells[value] = f"{kernels.count('cusparseLt')} of {len(kernels)} | {loss:.1e}"
+        print(f"[{time.monotonic() - began:.0f} s] {value}: {cells[value]}", file=sys.stderr, flush=True)
     rounds = shuffled_rounds(lambda value: contexts[value].time(RUNS), contexts, random.Random(0))
     times = next(itertools.islice(rounds, ROUNDS - 1, None))
     print("| `-matmul.sparse` | ms | Speed-up (95% interval) | Sparse matmuls | Cosine loss |")

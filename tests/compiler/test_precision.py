@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import hotroute
+from hotroute.builder.calibration import histograms
+from hotroute.model import Model
 from tests.compiler.models import CASES, Case, assert_close, dense, filters, ints, normal, scalar
 
 QUICK = "-tactic.budget=0"
@@ -201,3 +203,13 @@ def test_a_rebuild_measures_again_on_the_samples_that_it_is_given(tmp_path):
     kept, measured = (hotroute.rebuild(path, "sim", inputs=inputs) for inputs in (None, case.feeds))
     losses = [cosine_loss(engine.run(case.feeds[1]), case.expected(case.feeds[1])) for engine in (kept, measured)]
     assert losses[0] > 0.05 and losses[1] < 2e-3
+
+
+def test_only_layers_with_weights_are_calibrated():
+    text = """(float[8, 8] x) => (float[8, 8] y) {
+        t = Transpose(w)  [weighted] a = MatMul(x, t)  [mixed] y = MatMul(a, x)
+    }"""
+    case = Case(text, {"w": dense(8, 8)}, [{"x": normal(8, 8)}])
+    (name, seen), *others = histograms(Model.open(case.model), case.feeds).items()
+    assert (name, others, seen.counts.sum()) == ("weighted", [], 64)
+    assert seen.clip("int8", "max") == pytest.approx(np.abs(case.feeds[0]["x"]).max(), rel=1 / 64)

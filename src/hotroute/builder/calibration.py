@@ -12,11 +12,14 @@ from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import FLOAT32, Array, Feed
 from hotroute.host import reference
 from hotroute.model import Model
+from hotroute.model.wiring import reads
 from hotroute.passes.quantize import LIMITS, quantized_weights
 
 DOTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 METHODS = ("mse", "max", "percentile")
 
+_KEEP_VALUES = ("Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+"""These compute nothing, so their peaks decide nothing."""
 _DROPPED_BITS = 17
 """A magnitude's bin is its float32 pattern without these bits, which makes 64 bins an octave."""
 _BINS = 1 << (31 - _DROPPED_BITS)
@@ -52,13 +55,13 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
     """The largest magnitude that each node's float32 outputs reach, by the node's name."""
     inferred = onnx.shape_inference.infer_shapes(model.proto).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*inferred.value_info, *inferred.output)}
-    probes, added = {}, []
+    probes, added = {}, {}
     for name, node in _named(model):
         for output in node.output:
-            if types.get(output) == TensorProto.FLOAT and node.op_type != "Constant":
+            if types.get(output) == TensorProto.FLOAT and node.op_type not in _KEEP_VALUES:
                 probe = f"{output}/hotroute/peak"
                 probes[probe] = name
-                added += [
+                added[output] = [
                     helper.make_node("Abs", [output], [f"{probe}/abs"]),
                     helper.make_node("ReduceMax", [f"{probe}/abs"], [probe], keepdims=0),
                 ]
@@ -70,10 +73,15 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
 
 
 def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:
-    """The magnitudes in the first input of each matmul and convolution, by the node's name."""
-    inputs = {name: node.input[0] for name, node in _named(model) if node.op_type in DOTS}
+    """The magnitudes in the first input of each matmul and convolution with weights, by the node's name."""
+    varying = {declared.name for declared in model.inputs}
+    for node in model.proto.graph.node:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
+            varying.update(node.output)
+    layers = ((name, node) for name, node in _named(model) if node.op_type in DOTS)
+    inputs = {name: node.input[0] for name, node in layers if node.input[1] not in varying}
     probes = {f"{value}/hotroute/seen": value for value in inputs.values()}
-    added = [helper.make_node("Cast", [value], [probe], to=TensorProto.FLOAT) for probe, value in probes.items()]
+    added = {value: [helper.make_node("Cast", [value], [p], to=TensorProto.FLOAT)] for p, value in probes.items()}
     run, counts = _probed(model, added, list(probes)), {value: np.zeros(_BINS, np.int64) for value in inputs.values()}
     with ThreadPoolExecutor() as threads:
         for feed in feeds if probes else ():
@@ -119,12 +127,16 @@ def _named(model: Model) -> list[tuple[str, onnx.NodeProto]]:
 
 
 def _probed(
-    model: Model, added: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    model: Model, added: Mapping[str, Sequence[onnx.NodeProto]], outputs: Sequence[str]
 ) -> Callable[[Feed], dict[str, Array]]:
-    proto = onnx.ModelProto()
+    """The nodes that are `added` for a tensor run as soon as it is made, so that it need not be kept for them."""
+    proto, waiting = onnx.ModelProto(), dict(added)
     proto.CopyFrom(model.proto)
-    proto.graph.node.extend(added)
+    del proto.graph.node[:]
+    for node in model.proto.graph.node:
+        proto.graph.node.extend([node, *(probe for name in node.output for probe in waiting.pop(name, ()))])
+    proto.graph.node.extend(probe for probes in waiting.values() for probe in probes)
     if outputs:
         del proto.graph.output[:]
         proto.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs)
-    return reference(replace(model, proto=proto))
+    return reference(replace(model, proto=proto), in_order=True)

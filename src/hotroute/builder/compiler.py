@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -71,8 +71,11 @@ class GpuCompiler:
         return KNOBS
 
     def space(self, base: Route) -> Mapping[str, Sequence[bool | int | str]]:
-        space = self._layers.space(base)
-        for graph in graphs_of(self._profiles[0]):
+        """It takes the measurements that `base` needs, which a tuner overlaps with working out its references."""
+        space, layers = self._layers.space(base), Layers()
+        with suppress(Error):  # The route's own trial will say so.
+            layers = self._layers.layers(base)
+        for graph in (replace(graph, layers=layers) for graph in graphs_of(self._profiles[0])):
             for name, values in promising(graph, base, self._target, timed=self._gpu is not None).items():
                 space[name] = list(dict.fromkeys([*space.get(name, ()), *values]))
         return space

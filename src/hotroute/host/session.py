@@ -49,6 +49,8 @@ class Settings:
     threads: int = field(default_factory=usable_cores)
     spin: bool = False
     graph_level: str = "all"
+    in_order: bool = False
+    """Runs each node as soon as it can, earliest in the file first. Otherwise a side branch may wait to the end."""
 
 
 class Session:
@@ -99,9 +101,9 @@ class _Whole:
         return types
 
 
-def reference(model: Model) -> Callable[[Feed], dict[str, Array]]:
+def reference(model: Model, in_order: bool = False) -> Callable[[Feed], dict[str, Array]]:
     """The model as plain ONNX Runtime runs it, in its own types and on any shape: what engines are checked against."""
-    inputs, session = Inputs(model), Session(model, Settings())
+    inputs, session = Inputs(model), Session(model, Settings(in_order=in_order))
     return lambda feed: session.run(inputs.check(feed))
 
 
@@ -110,6 +112,8 @@ def _options(settings: Settings) -> Any:
     options.log_severity_level = _LOG_FATAL_ONLY
     options.intra_op_num_threads = settings.threads
     options.graph_optimization_level = getattr(onnxruntime().GraphOptimizationLevel, GRAPH_LEVELS[settings.graph_level])
+    if settings.in_order:
+        options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spin)))
     # Otherwise an idle session keeps its cores busy after each run, and slows whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -35,7 +35,7 @@ class Subject(Protocol):
     def compiler(self) -> Compiler: ...
 
     def references(self) -> tuple[Sequence[Feed], Sequence[Feed]]:
-        """The right outputs for each sample, obtained twice over."""
+        """The right outputs for each sample; and the same, with every other one obtained a second time."""
 
     def fingerprints(self) -> dict[str, Any]:
         """JSON-ready: whatever must be the same for a journal to be resumed."""

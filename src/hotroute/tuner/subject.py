@@ -74,7 +74,8 @@ class ModelSubject:
     def references(self) -> tuple[Sequence[Feed], Sequence[Feed]]:
         if not self.given_references:
             run = reference(self.model)
-            return [run(feed) for feed in self.samples], [run(feed) for feed in self.samples]
+            first = [run(feed) for feed in self.samples]
+            return first, [first[number] if number % 2 else run(feed) for number, feed in enumerate(self.samples)]
         outputs = [declared.name for declared in self.model.outputs]
         for name in (name for feed in self.given_references for name in feed if name not in outputs):
             raise unknown_name("output", name, outputs)

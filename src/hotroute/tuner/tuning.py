@@ -204,9 +204,9 @@ class Tuning:
         stopped = sweep.run_each([routes.default], more)  # By itself, since the others are timed against it.
         if stopped is Stop.FINISHED:
             stopped = sweep.run_each(hints, more)
-        for space, strategy in stages(self._request.search, sweep, routes):
-            if stopped is Stop.FINISHED:
-                stopped = sweep.run(Search(space, strategy, self._request.seed), more)
+        later = stages(self._request.search, sweep, routes)  # Working out a stage takes time too.
+        while stopped is Stop.FINISHED and (stage := next(later, None)):
+            stopped = sweep.run(Search(*stage, self._request.seed), more)
         return stopped
 
     def _has_room(self, sweep: Sweep, started: int) -> bool:
