@@ -59,6 +59,19 @@ def test_a_tensor_seen_to_overflow_is_stored_wide(device_name, tmp_path):
     np.testing.assert_allclose(again.run(case.feeds[0])["y"], [[1, -1]], rtol=1e-3)
 
 
+@pytest.mark.parametrize("size", [1e5, 1e-7])
+@pytest.mark.parametrize("source", ["Identity(x)", "Mul(x, size)"])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 1), (16, 16)])
+def test_a_convolution_reads_wide_what_was_seen_out_of_range(channels, groups, source, size, device_name):
+    text = f"""(float[1, {channels}, 5, 6] x) => (float[1, 16, 5, 6] y) {{
+        a = {source}  y = Conv<pads=[1, 1, 1, 1], group={groups}>(a, w)
+    }}"""
+    constants = {"w": filters(16, channels // groups, 3, 3), "size": scalar(size**0.5)}
+    case = Case(text, constants, [{"x": normal(1, channels, 5, 6, scale=size ** (0.5 if "Mul" in source else 1))}])
+    engine = build(case, device_name, "fp16", inputs=case.feeds)
+    assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 3e-3)
+
+
 def test_a_mask_in_the_samples_widens_nothing():
     case = CASES["encoder"]
     fingerprints = {build(case, "sim", "fp16", inputs=feeds).describe()["fingerprint"] for feeds in (None, case.feeds)}
@@ -207,7 +220,7 @@ def test_a_rebuild_measures_again_on_the_samples_that_it_is_given(tmp_path):
 
 def test_only_layers_with_weights_are_calibrated():
     text = """(float[8, 8] x) => (float[8, 8] y) {
-        t = Transpose(w)  [weighted] a = MatMul(x, t)  [mixed] y = MatMul(a, x)
+        c = CastLike(w, x)  t = Transpose(c)  [weighted] a = MatMul(x, t)  [mixed] y = MatMul(a, x)
     }"""
     case = Case(text, {"w": dense(8, 8)}, [{"x": normal(8, 8)}])
     (name, seen), *others = histograms(Model.open(case.model), case.feeds).items()

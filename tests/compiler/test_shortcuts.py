@@ -57,3 +57,10 @@ def test_an_input_beyond_its_calibration_saturates(precision, device_name):
     x[0, 0], x[-1, -1] = -np.inf, np.inf
     step = 2.0**-4 if precision == "fp8" else 2.0**-8
     np.testing.assert_allclose(engine.run({"x": x})["y"], np.clip(x, -1, 1), atol=step + 0.025)
+
+
+def test_a_gate_on_an_unrelated_infinity_keeps_it(device_name):
+    text = "(float[4] x, float[4] v) => (float[4] y) { t = Tanh(x)  g = Add(t, one)  y = Mul(g, v) }"
+    case = Case(text, {"one": scalar(1)}, [{"x": np.float32([-1, 0, -1, 1]), "v": np.float32([-np.inf, np.inf, 2, 3])}])
+    engine = hotroute.build(case.model, device_name, "fp16", route=QUICK)
+    np.testing.assert_allclose(engine.run(case.feeds[0])["y"], case.expected(case.feeds[0])["y"], rtol=5e-3)

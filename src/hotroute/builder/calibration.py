@@ -20,6 +20,8 @@ METHODS = ("mse", "max", "percentile")
 
 _KEEP_VALUES = ("Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 """These compute nothing, so their peaks decide nothing."""
+_VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+"""Of their other inputs, these operators read only the shape or the type."""
 _DROPPED_BITS = 17
 """A magnitude's bin is its float32 pattern without these bits, which makes 64 bins an octave."""
 _BINS = 1 << (31 - _DROPPED_BITS)
@@ -52,7 +54,7 @@ class Histogram:
 
 
 def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
-    """The largest magnitude that each node's float32 outputs reach, by the node's name."""
+    """The largest magnitude that each node's float32 outputs reach, and each float32 input, by name."""
     inferred = onnx.shape_inference.infer_shapes(model.proto).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*inferred.value_info, *inferred.output)}
     probes, added = {}, {}
@@ -69,6 +71,9 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
     for feed in feeds if probes else ():
         for probe, peak in run(feed).items():
             found[probes[probe]] = max(found[probes[probe]], float(np.nan_to_num(peak, nan=np.inf, neginf=0)))
+    for name in (declared.name for declared in model.inputs if declared.dtype == FLOAT32):
+        each = (np.nan_to_num(np.abs(np.asarray(feed[name], np.float64)).max(initial=0), nan=np.inf) for feed in feeds)
+        found[name] = float(max([found.get(name, 0.0), *each]))
     return found
 
 
@@ -76,7 +81,7 @@ def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:
     """The magnitudes in the first input of each matmul and convolution with weights, by the node's name."""
     varying = {declared.name for declared in model.inputs}
     for node in model.proto.graph.node:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
+        if not varying.isdisjoint(reads(node)[: _VALUES_READ.get(node.op_type)]):
             varying.update(node.output)
     layers = ((name, node) for name, node in _named(model) if node.op_type in DOTS)
     inputs = {name: node.input[0] for name, node in layers if node.input[1] not in varying}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from hotroute.core.tensors import FLOAT8, FLOAT32, INT8
-from hotroute.ir.scalar import Apply, Expr, Literal, Load
+from hotroute.ir.scalar import Apply, Expr, Literal, Load, walk
 from hotroute.kernels.formulas import fast_erf
 
 Name = Callable[[Expr], str]
@@ -33,8 +33,11 @@ def approximation(expr: Apply, name: Name) -> str | None:
     others = [x for x in factors if x not in numbers and x not in gates]
     if len(gates) != 1 or len(others) != 1 or len(factors) != len(numbers) + 2 or not _is_moderate(numbers):
         return None
-    half = name(others[0]) + (f" * ({' * '.join(map(name, numbers))})" if numbers else "")
-    return f"{half} * {name(*gates.values())} + {half}"
+    (x,), (curve,) = others, gates.values()
+    if x not in walk([curve]):  # An unrelated factor could be infinite where the curve is negative, and give NaN.
+        return None
+    half = name(x) + (f" * ({' * '.join(map(name, numbers))})" if numbers else "")
+    return f"{half} * {name(curve)} + {half}"
 
 
 def _is(expr: Expr, op: str) -> bool:

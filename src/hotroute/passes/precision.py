@@ -217,13 +217,15 @@ def _is_outer_product(node: Node) -> bool:
 
 
 def _is_seen_wide(node: Node, known: set[Node], names: frozenset[str]) -> bool:
-    """Only ONNX nodes' outputs are measured. What lies between, such as a norm's centred input, is inferred."""
+    """Only ONNX's tensors are measured. What lies between, such as a norm's centred input, is inferred."""
+    if isinstance(node, ir.Input):
+        return node.name in names
     if isinstance(node, ir.Attention):
         return node.args[2] in known
     if isinstance(node, VIEWS):
         return node.args[0] in known
-    is_shifted = isinstance(node, ir.Map) and node.op in ("add", "sub", "cast") and not known.isdisjoint(node.args)
-    return is_shifted or not names.isdisjoint(node.origins)
+    follows = isinstance(node, ir.Stored) or is_map(node, "add", "sub", "cast")
+    return (follows and not known.isdisjoint(node.args)) or not names.isdisjoint(node.origins)
 
 
 def _fits_half(values: Array) -> bool:
