@@ -13,6 +13,7 @@ import hotroute
 from hotroute.builder import bench, timed
 from hotroute.builder.knobs import KNOBS
 from hotroute.builder.timing_cache import TimingCache
+from hotroute.core.engine import REFINING, Hurry
 from hotroute.kernels.tactics import RESIDENT
 from hotroute.sim.device import SimDevice
 from tests.compiler.models import CASES, Case, assert_close, dense, normal
@@ -63,12 +64,10 @@ class NoCompiler:
         return future
 
 
-def choose(device, folder, route=""):
+def choose(device, folder, route="", progress=lambda *_: None):
     graph, tasks = TWO_LAYERS.scheduled(ROUTE)
     timings = TimingCache(folder / "timings.jsonl")
-    choice = timed.TimedChoice(
-        graph, tasks, KNOBS.parse(f"{ROUTE} {route}"), device, NoCompiler(), timings, lambda *_: None
-    )
+    choice = timed.TimedChoice(graph, tasks, KNOBS.parse(f"{ROUTE} {route}"), device, NoCompiler(), timings, progress)
     return [candidate.name for candidate in choice.choose().values()]
 
 
@@ -110,6 +109,18 @@ def test_the_whole_model_has_the_last_word(tmp_path):
         return favouring("resident" if alone else "s2")(tactics)
 
     assert all("resident" in name for name in choose(ScriptedGpu(cost), tmp_path, "-tactic.rehearse=off"))
+    assert all("s2" in name for name in choose(ScriptedGpu(cost), tmp_path))
+
+
+def test_a_hurried_build_keeps_what_timing_chose_and_does_not_pass_it_off_as_rehearsed(tmp_path):
+    def cost(tactics):
+        return favouring("resident" if len(tactics) == bench._REPEATS else "s2")(tactics)
+
+    def hurry(stage, done, total):
+        if stage == REFINING:
+            raise Hurry
+
+    assert all("resident" in name for name in choose(ScriptedGpu(cost), tmp_path, progress=hurry))
     assert all("s2" in name for name in choose(ScriptedGpu(cost), tmp_path))
 
 

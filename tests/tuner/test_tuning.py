@@ -1,8 +1,10 @@
 import json
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
+from hotroute.core.engine import REFINING, Hurry
 from hotroute.core.errors import Error
 from hotroute.search.events import Progressed, Started, TrialFinished, TrialStarted, Warned
 from hotroute.search.trial import NothingPassed
@@ -242,6 +244,19 @@ def test_a_build_that_outlasts_the_budget_is_abandoned_and_no_engine_is_lost():
     assert world.workers == 1
     assert result.seconds <= 40
     assert world.timings.count("-b=2") > 60
+
+
+def test_a_late_build_that_is_only_refining_is_hurried_and_tried():
+    class Slow(World):
+        def build(self, route, progress):
+            with suppress(Hurry):
+                for turn in range(100 if "-b=2" in str(route) else 0):
+                    self.now += 1
+                    progress(REFINING, turn, 100)
+            return super().build(route, progress)
+
+    result = tune(Slow(SPEEDS), space="-b=[1|2]", search="fast", budget=40)
+    assert result.route == "-b=2" and 20 < result.seconds <= 40
 
 
 def test_the_default_is_built_however_small_the_budget():

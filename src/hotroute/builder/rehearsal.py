@@ -13,7 +13,7 @@ from dataclasses import replace
 from hotroute.builder.assemble import assemble
 from hotroute.builder.bench import Bench, Span
 from hotroute.builder.weights import WeightTable
-from hotroute.core.engine import Progress
+from hotroute.core.engine import REFINING, Hurry, Progress
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import typical
 from hotroute.ir.groups import Group
@@ -38,8 +38,8 @@ def rehearse(
     finalists: Mapping[Group, Sequence[Candidate]],
     route: Route,
     progress: Progress,
-) -> dict[Group, Candidate]:
-    """`finalists` has the groups that matter most first, and within each the fastest first."""
+) -> tuple[dict[Group, Candidate], bool]:
+    """The choices, and whether it was hurried. `finalists` has the groups that matter most first, fastest first."""
     choices = {group: candidates[0] for group, candidates in finalists.items()}
     stage = _Stage(bench, graph, tasks, choices, route)
     works = stage.works(choices, [[] for _ in tasks])
@@ -49,7 +49,10 @@ def rehearse(
     deadline, stale = time.monotonic() + _SECONDS, 0
     # A change alters what suits its neighbours, so the rivals get a second round.
     for turn, (group, rival) in enumerate(rivals * _ROUNDS):
-        progress("Timing the whole model", turn, len(rivals) * _ROUNDS)
+        try:
+            progress(REFINING, turn, len(rivals) * _ROUNDS)
+        except Hurry:
+            return choices, True
         stale += 1
         if stale > len(rivals) or time.monotonic() > deadline:
             break
@@ -58,8 +61,8 @@ def rehearse(
             challenger = stage.capture(trial)
             if _wins(bench, challenger, incumbent, runs):
                 choices[group], works, incumbent, stale = rival, trial, challenger, 0
-    progress("Timing the whole model", len(rivals) * _ROUNDS, len(rivals) * _ROUNDS)
-    return choices
+    progress(REFINING, len(rivals) * _ROUNDS, len(rivals) * _ROUNDS)
+    return choices, False
 
 
 def spread_out(candidate: Candidate, target: Target) -> Candidate | None:

@@ -200,9 +200,10 @@ class TimedChoice:
         record = self._recalled(what, cast) or {}
         stored, counts = record.get("chosen", ()), list(map(len, finalists.values()))
         if len(stored) != len(counts) or any(number >= count for number, count in zip(stored, counts, strict=True)):
-            chosen = rehearse(self._bench, self._graph, self._tasks, finalists, self._route, self._progress)
+            chosen, hurried = rehearse(self._bench, self._graph, self._tasks, finalists, self._route, self._progress)
             record = {"chosen": [each.index(chosen[group]) for group, each in finalists.items()]}
-            self._remember(what, cast, record)
+            if not hurried:
+                self._remember(what, cast, record)
         return {group: each[number] for (group, each), number in zip(finalists.items(), record["chosen"], strict=True)}
 
     def _checked(self, contest: _Contest, favourite: Candidate) -> Candidate:

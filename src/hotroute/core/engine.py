@@ -13,6 +13,13 @@ from hotroute.core.tensors import Array, Feed
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Told a stage's name, how many of its items are done, and how many it has so far."""
 
+REFINING = "Timing the whole model"
+"""The one stage that a build can do without."""
+
+
+class Hurry(Exception):
+    """Raised by a `Progress` during that stage, to have the build finish with what it has chosen so far."""
+
 
 class Context(ABC):
     """One set of buffers over an engine's weights. Calls from several threads take turns."""

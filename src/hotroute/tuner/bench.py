@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from hotroute.core.engine import Compiler, Context, Engine, Progress
+from hotroute.core.engine import REFINING, Compiler, Context, Engine, Hurry, Progress
 from hotroute.core.errors import Error
 from hotroute.core.knobs import KnobSet
 from hotroute.core.tensors import Feed
@@ -20,6 +20,8 @@ _BLOCK_MS = 10
 """Runs are timed in blocks of about this length: far above a timer's step, and short beside a machine's drift."""
 _MOST_RUNS = 200
 _SELF_WARMING_MS = 100
+_FINISHING = 0.2
+"""About what it takes to check a build's tactics, assemble it and try it, over the time that it has taken so far."""
 
 
 class Subject(Protocol):
@@ -96,11 +98,17 @@ class Bench:
         return {name: tuple(values) for name, values in space.items()}
 
     def build(self, route: str, seconds: float) -> Built | None:
-        """None if the build was abandoned, which it is when it reports unfinished work after `seconds`."""
-        asked, deadline = self._compiler.knobs.parse(route), self._clock() + seconds
+        """None if the build was abandoned, which it is when it reports unfinished work after `seconds`.
+
+        One that is only refining its choices is told to finish instead, early enough for its engine to be tried.
+        """
+        asked, start = self._compiler.knobs.parse(route), self._clock()
 
         def progress(stage: str, done: int, total: int) -> None:
-            if done < total and self._clock() > deadline:
+            spent = self._clock() - start
+            if done < total and stage == REFINING and spent * (1 + _FINISHING) > seconds:
+                raise Hurry
+            if done < total and spent > seconds:
                 raise _Late
             self._progress(stage, done, total)
 
