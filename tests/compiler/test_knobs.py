@@ -26,11 +26,6 @@ MODELS = CASES | {
         {"w": dense(72, 1536)},
         [{"x": normal(1530, 72)}],
     ),
-    "many wide tiles": Case(
-        "(float[1530, 72] x) => (float[1530, 3072] y) { y = MatMul(x, w) }",
-        {"w": dense(72, 3072)},
-        [{"x": normal(1530, 72)}],
-    ),
     "long rows": Case(
         "(float[2, 40000] x) => (float[2, 1] y) { y = ReduceMax(x, last) }",
         {"last": ints(-1)},
@@ -139,7 +134,6 @@ EFFECTS = {
     "matmul.cublaslt": Effect("two layers", tactics_with("cublasLt"), "off on"),
     "matmul.sparse": Effect("sparse layer", tactics_with("cusparseLt"), "off on"),
     "matmul.tma": Effect("two layers", tactics_with("tma"), "off on"),
-    "matmul.halved": Effect("many wide tiles", tactics_with("halved"), "off on", base="-matmul.tma=on"),
     "matmul.persistent": Effect("many tiles", tactics_with("persistent"), "off on", base="-matmul.tma=on"),
     "matmul.split_k": Effect("encoder", tactics_with("split"), "off on"),
     "matmul.resident": Effect("encoder", tactics_with("resident"), "off on"),

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import hotroute
 from hotroute.builder import compiler, estimated
 from hotroute.builder.bench import Bench, agree
 from hotroute.builder.knobs import KNOBS
@@ -12,7 +11,7 @@ from hotroute.kernels import tactics
 from hotroute.kernels.tactic import Target
 from hotroute.model import Model
 from hotroute.sim.device import SimDevice
-from tests.compiler.models import CASES, Case, assert_close, dense, normal
+from tests.compiler.models import CASES, assert_close
 
 ROUTE = KNOBS.parse("-precision=fp16 -tactic.budget=0")
 SMALL_GPU = Target(90, 4, 227 * 1024)
@@ -65,16 +64,3 @@ def test_the_bench_tells_a_right_tactic_from_a_wrong_one():
     assert all(agree(group, results, expected) for results in others)
     for wrong in (np.nan, expected[0][-1] + 1):
         assert not agree(group, [np.append(expected[0][:-1], np.float16(wrong))], expected)
-
-
-@pytest.mark.parametrize("columns", [512, 384, 328, 333])
-def test_an_epilogue_in_halves_is_right_up_to_the_last_column(columns, device_name, monkeypatch):
-    text = f"""(float[700, 192] x, float[700, 1] r) => (float[700, {columns}] y) {{
-        a = MatMul(x, w)  b = Add(a, bias)  c = Tanh(b)  y = Add(c, r)
-    }}"""
-    feed = {"x": normal(700, 192), "r": normal(700, 1)}
-    case = Case(text, {"w": dense(192, columns), "bias": normal(columns)}, [feed])
-    monkeypatch.setattr(estimated, "tactics", lambda group, _, route: tactics.tactics(group, SMALL_GPU, route))
-    engine = hotroute.build(case.model, device_name, "fp16", "fp16", "-tactic.budget=0 -matmul.halved=on")
-    assert "halved" in engine.describe()["steps"][-1]["tactic"]
-    assert_close({"y": engine.run(feed)["y"].astype(np.float32)}, case.expected(feed), 5e-3)

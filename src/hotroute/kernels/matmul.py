@@ -7,7 +7,7 @@ from hotroute.core.knobs import Route
 from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, largest, minimum, typical
 from hotroute.core.tensors import BOOL, FLOAT32, INT32
 from hotroute.ir.groups import Contraction, Operand, Precision, Store
-from hotroute.ir.scalar import Expr, Rewriter, Tile, variable
+from hotroute.ir.scalar import Expr, Rewriter, Tile
 from hotroute.kernels.strided import Strided, strided
 from hotroute.kernels.tactic import Candidate, Counters, Target, power_of_two
 from hotroute.kernels.writer import Role, Writer, loads
@@ -30,12 +30,9 @@ class Tiling:
     splits: int = 1
     """Programs that share a tile, each taking a part of K. The last to finish adds the parts in a fixed order."""
     persistent: bool = False
-    halved: bool = False
-    """The epilogue takes half of the columns at a time, which leaves shared memory for another stage of loads."""
 
     def __str__(self) -> str:
         notes = [self.loads] * (self.loads != "pipelined") + ["persistent"] * self.persistent
-        notes += ["halved"] * self.halved
         notes += [f"split {self.splits}"] * (self.splits > 1)
         return " ".join([f"{self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}", *notes])
 
@@ -69,7 +66,7 @@ class _Matmul:
         programs = minimum(self.tiles, target.multiprocessors) if tiling.persistent else self.tiles * tiling.splits
         self.w = Writer(group, target, route, tiling.warps, programs)
         self.total = INT32 if group.precision == "int8" else FLOAT32
-        self.column = "j" if group.paired else "h" if tiling.halved else "n"
+        self.column = "j" if group.paired else "n"
         self.w.contiguous |= {"ka", "kb", self.column}
 
     def write(self) -> Candidate:
@@ -79,10 +76,7 @@ class _Matmul:
             with w.block(f"for tile in tl.range(pid, {w.size(self.tiles)}, {w.size(w.programs)}, flatten=True)"):
                 self._locate()
                 self._accumulate()
-                if tiling.halved:
-                    self._in_halves()
-                else:
-                    self._epilogue()
+                self._epilogue()
             w.main_loop_done()
             return w.finish(str(tiling), tiling.stages)
 
@@ -214,29 +208,15 @@ class _Matmul:
             w.line(f"tl.store({counter}, 0)")
             self._epilogue("total")
 
-    def _in_halves(self) -> None:
-        w, tiling, width = self.w, self.tiling, self.tiling.n // 2
-        w.line(f"half0, half1 = tl.split(tl.permute(tl.reshape(acc, [{tiling.m}, 2, {width}]), [0, 2, 1]))")
-        for half in range(2):
-            with w.scope():
-                w.line(f"h0 = n0 + {half * width}")
-                below = None if is_multiple(self.group.n, tiling.n) else self.group.n
-                w.define("h", Role.COLUMN, f"h0 + {w.lanes(width, Role.COLUMN)}", below)
-                self._epilogue(f"half{half}")
-
     def _epilogue(self, accumulator: str = "acc") -> None:
         w, group, tiling = self.w, self.group, self.tiling
-        width = tiling.n // 2 if group.paired or tiling.halved else tiling.n
+        width = tiling.n // 2 if group.paired else tiling.n
         accumulator = w.named(f"{accumulator}.to(tl.float32)") if self.total == INT32 else accumulator
         if group.paired:
             w.line(f"even, odd = tl.split(tl.reshape({accumulator}, [{tiling.m}, {width}, 2]))")
         else:
             w.provide(Tile(FLOAT32, (), "acc"), accumulator)
         shape, corner = (group.m, group.n // 2 if group.paired else group.n), f"[m0, n0{' // 2' * group.paired}]"
-        stores = group.stores
-        if tiling.halved:
-            renamed = Rewriter({"n": variable("h", group.n)})
-            stores, corner = tuple(store.rewritten(renamed) for store in stores), "[m0, h0]"
 
         def descriptor(access: Expr | Store) -> str | None:
             found = strided(access, "m", self.column) if tiling.loads == "tma" else None
@@ -244,10 +224,10 @@ class _Matmul:
                 return None
             return w.descriptor(_recipe(found, shape, (tiling.m, width)), writes=isinstance(access, Store))
 
-        for load in loads(store.value for store in stores):
+        for load in loads(store.value for store in group.stores):
             if not w.has(load) and (name := descriptor(load)):
                 w.provide(load, f"{name}.load({corner})")
-        for store in stores:
+        for store in group.stores:
             if name := descriptor(store):
                 w.line(f"{name}.store({corner}, tl.broadcast_to({w.value(store.value)}, [{tiling.m}, {width}]))")
             else:

@@ -12,11 +12,9 @@ from hotroute.ir.groups import Contraction
 from hotroute.ir.scalar import Load, variables, walk
 from hotroute.kernels.matmul import Tiling, tma_operands, write_matmul
 from hotroute.kernels.tactic import Tactic, Target, power_of_two, trait
-from hotroute.kernels.writer import loads
 
 TMA = trait("matmul.tma", "On sm_90 and later, move a matmul's tiles with the tensor memory accelerator.")
 PERSISTENT = trait("matmul.persistent", "Keep one program on each multiprocessor, looping over a matmul's tiles.")
-HALVED = trait("matmul.halved", "Finish a persistent matmul's tiles in two halves, to have room for more loads.")
 SPLIT_K = trait("matmul.split_k", "Share each tile of a small, deep matmul among several programs.")
 RESIDENT = trait("matmul.resident", "Load all of a small matmul's weights before waiting for its input.")
 
@@ -31,7 +29,6 @@ def matmul_tactics(group: Contraction, target: Target, route: Route) -> Iterator
             TMA: tiling.loads == "tma",
             RESIDENT: tiling.loads == "resident",
             PERSISTENT: tiling.persistent,
-            HALVED: tiling.halved,
             SPLIT_K: tiling.splits > 1,
         }
         traits = frozenset(knob for knob, present in flags.items() if present)
@@ -48,9 +45,6 @@ class _Model:
         self.has_tma = target.hopper and group.precision != "fp32" and tma_operands(group) is not None
         self.has_tma &= all(largest(operand.size) < 2**30 for operand in group.operands)
         self.epilogue = len(walk(store.value for store in group.stores))
-        tiles = (x for x in loads(store.value for store in group.stores) if x.variables >= {"m", "n"})
-        self.addends = sum(load.dtype.itemsize for load in tiles)
-        """The bytes that the epilogue loads for each element. A persistent kernel keeps shared memory for them."""
         self.prologue = sum(len(walk([x])) - 1 for x in (group.left, group.right))
         positions = [size for expr in walk([group.left]) for size in expr.positions]
         atoms = {atom for size in positions for monomial, _ in terms(size) for atom in monomial}
@@ -94,15 +88,9 @@ class _Model:
                 if self.has_tma and base.m >= 64:
                     yield replace(tiling, loads="tma")
         stores = sum(store.value.dtype.itemsize for store in self.group.stores) * base.m * base.n
-        if not self.has_tma or tiles <= sms or base.m * base.n < 128 * 128:
-            return
-        stage = (base.m + base.n) * base.k * self.item
-        room = self.target.shared - 1024 - self.addends * base.m * base.n
-        whole, half = (min((room - stores // parts) // stage, 5) for parts in (1, 2))
-        if whole >= 3:
-            yield replace(base, loads="tma", stages=whole, persistent=True)
-        if whole < 4 and half > max(whole, 2) and base.n >= 128 and not self.group.paired:
-            yield replace(base, loads="tma", stages=half, persistent=True, halved=True)
+        stages = min((self.target.shared - stores - 1024) // ((base.m + base.n) * base.k * self.item), 5)
+        if self.has_tma and tiles > sms and base.m * base.n >= 128 * 128 and stages >= 3:
+            yield replace(base, loads="tma", stages=stages, persistent=True)
 
     def _stage_counts(self, base: Tiling, programs: int, steps: int) -> list[int]:
         """Half of the shared memory leaves room for a second program, or for the next kernel to start."""

@@ -10,7 +10,7 @@ from hotroute.ir.groups import Group
 from hotroute.kernels.attention import ATTENTION_TMA, attention_tactics
 from hotroute.kernels.custom import Offered, custom_tactics
 from hotroute.kernels.library import CUBLASLT, SPARSE, library_call, library_cycles, sparse_call
-from hotroute.kernels.matmul_tactics import HALVED, PERSISTENT, RESIDENT, SPLIT_K, TMA, matmul_tactics
+from hotroute.kernels.matmul_tactics import PERSISTENT, RESIDENT, SPLIT_K, TMA, matmul_tactics
 from hotroute.kernels.pointwise import UNROLL, pointwise_tactics, window_tactics
 from hotroute.kernels.regroup import as_rows, without_epilogue, without_prologues
 from hotroute.kernels.row import row_tactics
@@ -19,7 +19,7 @@ from hotroute.kernels.tactic import Candidate, Tactic, Target, trait
 ROWWISE = trait("matmul.rowwise", "Run a matmul of very few rows as a row reduction, without tensor cores.")
 STAGE_OPERANDS = trait("tactic.stage_operands", "Compute a dot's fused prologue in a kernel of its own after all.")
 
-TRAITS = (CUBLASLT, SPARSE, TMA, PERSISTENT, HALVED, SPLIT_K, RESIDENT, ROWWISE, STAGE_OPERANDS, ATTENTION_TMA, UNROLL)
+TRAITS = (CUBLASLT, SPARSE, TMA, PERSISTENT, SPLIT_K, RESIDENT, ROWWISE, STAGE_OPERANDS, ATTENTION_TMA, UNROLL)
 
 _SCALES_COLUMNS = 90
 """The one architecture on which cuBLASLt takes a scale for each column."""

@@ -93,19 +93,13 @@ class Writer:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
-        """A loop or branch."""
+        """A loop or branch. What is computed or limited inside it is forgotten after it."""
         self.line(f"{header}:")
         self._indent += 1
-        with self.scope():
-            yield
-        self._indent -= 1
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """What is computed or limited inside it is forgotten after it."""
         self._names, self._limits = self._names.new_child(), self._limits.new_child()
         yield
         self._names, self._limits = self._names.parents, self._limits.parents
+        self._indent -= 1
 
     def named(self, text: str) -> str:
         """A variable that holds `text`, assigned once."""
