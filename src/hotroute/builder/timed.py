@@ -41,7 +41,7 @@ BUDGET = Knob(
 BORROW = switch("tactic.borrow", False, "Take a tactic's time from the timing cache even if another GPU measured it.")
 
 _ALGORITHMS, _SPARSE_ALGORITHMS = 5, 16
-"""cuBLASLt ranks its algorithms, and cuSPARSELt does not. Each of the latter takes about 0.4 s to load."""
+"""cuBLASLt ranks its algorithms, and cuSPARSELt does not. Each of the latter takes about half a second to plan."""
 _FINALISTS = 7
 _VARIED = 2
 _log = logging.getLogger("hotroute")

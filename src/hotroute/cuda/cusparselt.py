@@ -98,16 +98,26 @@ class _Opaque:
 
 
 class Handle(_Opaque):
-    """The library's state for one GPU, and the compressed weights that calls of any shape or context share."""
+    """The library's state for one GPU, and the plans and compressed weights that its calls share."""
 
     def __init__(self, context: PrimaryContext) -> None:
         self.context, self._lock = context, threading.RLock()
         self._compressed: WeakValueDictionary[tuple[int, Hashable], _Compressed] = WeakValueDictionary()
+        self._plans: WeakValueDictionary[Hashable, _Opaque] = WeakValueDictionary()
+        self.launching = threading.Lock()
+        """The library does not say that two threads may use one plan."""
         with context.current():
             super().__init__(context, "Init", "Destroy", None)
 
     def make(self, make: str, destroy: str | None, *arguments: Any) -> _Opaque:
         return _Opaque(self.context, make, destroy, self, *arguments)
+
+    def plan(self, key: Hashable, make: Callable[[], _Opaque]) -> _Opaque:
+        """Version 0.8 takes about half a second to make a plan, even one just like the last."""
+        with self._lock:
+            if (found := self._plans.get(key)) is None:
+                found = self._plans[key] = make()
+            return found
 
     def compressed(self, address: int, layout: Hashable, weights: _Opaque) -> "_Compressed":
         with self._lock:
@@ -169,6 +179,9 @@ class Problem:
         aligned = not any(locate(matrix.base) % _ALIGNMENT for matrix in (gemm.a, gemm.b, addend, gemm.out))
         if len(types) > 1 or gemm.a.dtype not in _DATA_TYPES or not plain or not aligned:
             raise Refused("its types or layouts do not suit cuSPARSELt")
+        pitches = (evaluate(size, sizes) for size in (gemm.a.row_stride, gemm.b.column_stride, gemm.out.row_stride))
+        self._facts = m, n, k, *pitches, gemm.a.dtype, gemm.activation, gemm.bias and locate(gemm.bias)
+        """All that a plan is made from, but for its algorithm."""
 
         def matrix(kind: str, rows: int, columns: int, pitch: Any, *rest: int) -> _Opaque:
             facts = rows, columns, evaluate(pitch, sizes), _ALIGNMENT, _DATA_TYPES[gemm.a.dtype]
@@ -210,7 +223,7 @@ class Problem:
         addresses = [locate(matrix.base) for matrix in (gemm.addend or gemm.out, gemm.out)]
 
         def run(stream: int) -> None:
-            with context.current():
+            with self._handle.launching, context.current():
                 _call(
                     "Matmul", self._handle, plan, byref(_ONE), compressed.memory.address, locate(gemm.a.base),
                     byref(beta), *addresses, self._workspace, byref(c_void_p(stream)), 1,
@@ -224,10 +237,13 @@ class Problem:
         )
 
     def _plan(self, algorithm: bytes) -> _Opaque:
-        selection, needed = self._selection(), c_size_t()
-        if algorithm:
-            self._set("MatmulAlg", selection, _CONFIG_ID, c_int(int.from_bytes(algorithm[:4], "little")))
-        plan = self._handle.make("MatmulPlanInit", "MatmulPlanDestroy", self._operation, selection)
+        def make() -> _Opaque:
+            selection = self._selection()
+            if algorithm:
+                self._set("MatmulAlg", selection, _CONFIG_ID, c_int(int.from_bytes(algorithm[:4], "little")))
+            return self._handle.make("MatmulPlanInit", "MatmulPlanDestroy", self._operation, selection)
+
+        plan, needed = self._handle.plan((self._facts, algorithm), make), c_size_t()
         _call("MatmulGetWorkspace", self._handle, plan, byref(needed))
         if needed.value > self._workspace_bytes:
             raise Refused(f"cuSPARSELt wants a workspace of {needed.value:,} bytes")
