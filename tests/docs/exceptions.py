@@ -11,6 +11,7 @@ NOT_RUN = {
     "pytest tests/optional/exports.py": "needs PyTorch and downloads models",
     "python -m benchmarks.run": "needs a GPU and PyTorch",
     "python -m benchmarks.tuned": "needs a GPU, and the benchmark's exports",
+    "python -m benchmarks.dynamic": "needs a GPU and PyTorch",
     "python -m benchmarks.depth": "is a measurement, with six cold builds",
     "dask scheduler": "listens on another machine's address",
     "dask worker": "needs that scheduler",
