@@ -13,7 +13,7 @@ import hotroute
 from hotroute.builder import bench, timed
 from hotroute.builder.knobs import KNOBS
 from hotroute.builder.timing_cache import TimingCache
-from hotroute.core.engine import REFINING, Hurry
+from hotroute.core.engine import REFINING, TIMING, Hurry, can_hurry
 from hotroute.kernels.tactics import RESIDENT
 from hotroute.sim.device import SimDevice
 from tests.compiler.models import CASES, Case, assert_close, dense, normal
@@ -122,6 +122,37 @@ def test_a_hurried_build_keeps_what_timing_chose_and_does_not_pass_it_off_as_reh
 
     assert all("resident" in name for name in choose(ScriptedGpu(cost), tmp_path, progress=hurry))
     assert all("s2" in name for name in choose(ScriptedGpu(cost), tmp_path))
+
+
+def test_a_build_hurried_while_it_compiles_waits_for_no_more_than_a_few_tactics(tmp_path):
+    class Slow(NoCompiler):
+        """It compiles only what is waited for."""
+
+        def __init__(self):
+            self.waited = set()
+
+        def submit(self, source):
+            ready = super().submit(source)
+
+            def result():
+                self.waited.add(source.key)
+                return ready.result()
+
+            return SimpleNamespace(done=lambda: source.key in self.waited, cancel=lambda: True, result=result)
+
+    def hurry(stage, done, total):
+        assert stage == TIMING
+        if can_hurry(stage, done, total):
+            raise Hurry
+
+    graph, tasks = TWO_LAYERS.scheduled(ROUTE)
+    waited = []
+    for number, progress in enumerate([lambda *_: None, hurry]):
+        pool, timings = Slow(), TimingCache(tmp_path / f"{number}.jsonl")
+        route, gpu = KNOBS.parse(f"{ROUTE} -tactic.rehearse=off"), ScriptedGpu(favouring("s2"))
+        assert len(timed.TimedChoice(graph, tasks, route, gpu, pool, timings, progress).choose()) == 2
+        waited.append(len(pool.waited))
+    assert waited == [4 + 4, 4 + timed._FEWEST]  # Each layer has four tactics, and the hurry comes after the first.
 
 
 def test_ptxas_controls_go_to_the_hottest_kernels(tmp_path):

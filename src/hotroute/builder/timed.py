@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from hotroute.builder import ptxas
@@ -17,7 +17,7 @@ from hotroute.builder.estimated import distinct, fault, first_usable, submit
 from hotroute.builder.kernel_cache import triton_version
 from hotroute.builder.rehearsal import REHEARSE, rehearse, spread_out, with_note
 from hotroute.builder.timing_cache import TimingCache
-from hotroute.core.engine import Progress
+from hotroute.core.engine import TIMING, Hurry, Progress
 from hotroute.core.knobs import Knob, Route, switch
 from hotroute.core.sizes import Symbol, leaves
 from hotroute.ir.groups import Custom, Group, Window
@@ -42,6 +42,7 @@ BORROW = switch("tactic.borrow", False, "Take a tactic's time from the timing ca
 
 _ALGORITHMS, _SPARSE_ALGORITHMS = 5, 16
 """cuBLASLt ranks its algorithms, and cuSPARSELt does not. Each of the latter takes about half a second to plan."""
+_FEWEST = 3
 _FINALISTS = 7
 _VARIED = 2
 _log = logging.getLogger("hotroute")
@@ -93,17 +94,24 @@ class TimedChoice:
         self._cold = sum(w.values.size * w.dtype.itemsize for w in weights) > device.info.l2_bytes // 2
 
     def choose(self) -> dict[Group, Candidate]:
-        contests = list(self._enter())
+        contests, hurried = list(self._enter()), False
+        for candidate in chain(*(contest.entrants for contest in contests)):
+            submit(candidate, self._pool)
         for done, contest in enumerate(contests):
-            self._progress("Compiling and timing", done, len(contests))
+            try:
+                if not hurried:
+                    self._progress(TIMING, done, len(contests))
+            except Hurry:
+                hurried = True
+                self._drop_uncompiled(contests[done:])
             self._time(contest)
-        self._progress("Compiling and timing", len(contests), len(contests))
+        self._progress(TIMING, len(contests), len(contests))
         contests.sort(key=lambda contest: -contest.weight)
-        favourites = self._controlled(self._favourites(contests))
+        favourites = self._controlled(self._favourites(contests, hurried), hurried)
         return {c.task.group: self._checked(c, favourites[c.task.group]) for c in contests}
 
     def _enter(self) -> Iterator[_Contest]:
-        """Shortlists each group's tactics, and starts compiling them."""
+        """Shortlists each group's tactics, and starts compiling the first few, which even a hurried build needs."""
         uses = Counter(task.group for task in self._tasks)
         every = {group: tactics(group, self._target, self._route) for group in uses}
         weight = {group: math.sqrt(uses[group] * (every[group][0].estimate + 1000)) for group in uses}
@@ -113,9 +121,18 @@ class TimedChoice:
             chosen = shortlist(allowed(every[group], self._route), count)
             entrants = {tactic.write(): every[group].index(tactic) for tactic in chosen}
             plain = [tactic for tactic in every[group] if not tactic.traits] or every[group]
-            for candidate in (plain[0].write(), *entrants):
+            for candidate in (plain[0].write(), *islice(entrants, _FEWEST)):
                 submit(candidate, self._pool)
             yield _Contest(task, uses[group], plain, entrants)
+
+    def _drop_uncompiled(self, contests: Sequence[_Contest]) -> None:
+        for contest in contests:
+            for candidate in list(contest.entrants)[_FEWEST:]:
+                futures = [self._pool.submit(call.source) for call in candidate.calls if call.source]
+                if pending := [future for future in futures if not future.done()]:
+                    del contest.entrants[candidate]
+                    for future in pending:
+                        future.cancel()
 
     def _time(self, contest: _Contest) -> None:
         group = contest.task.group
@@ -155,8 +172,8 @@ class TimedChoice:
             if alone := spread_out(candidate, self._target):
                 yield alone
 
-    def _favourites(self, contests: Sequence[_Contest]) -> dict[Group, Candidate]:
-        if not self._route[REHEARSE] or len(self._tasks) == 1:
+    def _favourites(self, contests: Sequence[_Contest], hurried: bool) -> dict[Group, Candidate]:
+        if hurried or not self._route[REHEARSE] or len(self._tasks) == 1:
             return {contest.task.group: contest.ranking[0] for contest in contests}
         # A kernel that takes under 1% of the time cannot repay compiling its variants.
         least = sum(contest.weight for contest in contests) / 100
@@ -169,12 +186,12 @@ class TimedChoice:
         }
         return self._rehearsed(finalists)
 
-    def _controlled(self, favourites: dict[Group, Candidate]) -> dict[Group, Candidate]:
+    def _controlled(self, favourites: dict[Group, Candidate], hurried: bool) -> dict[Group, Candidate]:
         """Gives the hottest kernels the route's ptxas controls, and with a search tries others on them."""
         hottest = [group for group, candidate in favourites.items() if ptxas.is_compiled(candidate)]
         options = {}
         for group in hottest[: self._route[ptxas.KERNELS]]:
-            rivals = ptxas.rivals(favourites[group], self._route) if self._route[ptxas.SEARCH] else ()
+            rivals = ptxas.rivals(favourites[group], self._route) if self._route[ptxas.SEARCH] and not hurried else ()
             options[group] = [ptxas.controlled(favourites[group], self._route), *rivals]
         for candidate in chain(*options.values()):
             submit(candidate, self._pool)

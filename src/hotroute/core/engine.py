@@ -13,12 +13,16 @@ from hotroute.core.tensors import Array, Feed
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Told a stage's name, how many of its items are done, and how many it has so far."""
 
-REFINING = "Timing the whole model"
-"""The one stage that a build can do without."""
+TIMING, REFINING = "Compiling and timing", "Timing the whole model"
 
 
 class Hurry(Exception):
-    """Raised by a `Progress` during that stage, to have the build finish with what it has chosen so far."""
+    """Raised by a `Progress` where `can_hurry`, to have the build finish with the tactics that it has so far."""
+
+
+def can_hurry(stage: str, done: int, total: int) -> bool:
+    """By the time that one kernel has been timed, every kernel has some tactics compiled or under way."""
+    return done < total and (stage == REFINING or (stage == TIMING and done > 0))
 
 
 class Context(ABC):

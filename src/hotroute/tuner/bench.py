@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from hotroute.core.engine import REFINING, Compiler, Context, Engine, Hurry, Progress
+from hotroute.core.engine import Compiler, Context, Engine, Hurry, Progress, can_hurry
 from hotroute.core.errors import Error
 from hotroute.core.knobs import KnobSet
 from hotroute.core.tensors import Feed
@@ -100,13 +100,13 @@ class Bench:
     def build(self, route: str, seconds: float) -> Built | None:
         """None if the build was abandoned, which it is when it reports unfinished work after `seconds`.
 
-        One that is only refining its choices is told to finish instead, early enough for its engine to be tried.
+        One that already has a tactic for each kernel is told to finish instead, in time for its engine to be tried.
         """
         asked, start = self._compiler.knobs.parse(route), self._clock()
 
         def progress(stage: str, done: int, total: int) -> None:
             spent = self._clock() - start
-            if done < total and stage == REFINING and spent * (1 + _FINISHING) > seconds:
+            if can_hurry(stage, done, total) and spent * (1 + _FINISHING) > seconds:
                 raise Hurry
             if done < total and spent > seconds:
                 raise _Late
