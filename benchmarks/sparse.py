@@ -49,7 +49,7 @@ def main() -> None:
     model, inputs = pruned(options.model), dict(np.load(options.model.with_suffix(".npz")))
     (expected,) = hotroute.build(model, "cpu").run(inputs).values()
     contexts, cells, began = {}, {}, time.monotonic()
-    # One compiler, as in a sweep, so that the library compiles its kernels once.
+    # One compiler serves the three routes, as in a sweep.
     compiler = open_compiler(Model.open(model), BuildOptions(resolve_device(options.device), "fp16", strict=True))
     for value in ("off", "on", "auto"):
         engine = compiler.build(compiler.knobs.parse(f"-precision=fp16 -matmul.sparse={value}"))

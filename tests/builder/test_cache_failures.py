@@ -1,5 +1,6 @@
 """Real failures, in other processes: none loses what was there. A limit on file size stands for a full disk."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -32,9 +33,6 @@ from hotroute.plan.program import Binary
 
 def room(nbytes):
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, nbytes))
-
-def kernel(number):
-    return KernelSource("k", str(number), (), 4, 2), 90, Binary("k", bytes([number]) * 4000, 128, 0, 0, ())
 """
 
 
@@ -55,7 +53,9 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def start(code):
-    return subprocess.Popen([sys.executable, "-c", PRELUDE + code], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", PRELUDE + inspect.getsource(kernel) + code], stdout=subprocess.PIPE, text=True
+    )
 
 
 def finish(process, status=0):

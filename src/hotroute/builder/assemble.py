@@ -8,6 +8,7 @@ from hotroute.builder.branches import OVERLAP, STREAMS, on_streams
 from hotroute.builder.placement import Lifetime, place
 from hotroute.builder.weights import WeightTable
 from hotroute.core.knobs import Route
+from hotroute.core.raw import type_name
 from hotroute.core.sizes import largest, product, typical
 from hotroute.core.tensors import TensorSpec, is_float
 from hotroute.ir import nodes as ir
@@ -76,7 +77,7 @@ def as_step(
     operands = candidate.operands
     has_dots = isinstance(group, Contraction | Attention) and call.kind == group.kind
     written = [operands[slot].dtype for slot in call.writes]
-    precision = getattr(group, "precision", "") if has_dots else next(filter(is_float, written), written[0]).name
+    precision = getattr(group, "precision", "") if has_dots else type_name(next(filter(is_float, written), written[0]))
     gathered = {load.operand for load in loads(group.expressions) if load.children}
     moved = {slot for slot in (*call.reads, *call.writes) if slot < len(group.operands)} - gathered
     return Step(
@@ -85,7 +86,7 @@ def as_step(
         writes=tuple(slots[slot] for slot in call.writes),
         kind=call.kind,
         tactic=call.tactic,
-        precision=precision.replace("bfloat", "bf").replace("float", "fp"),
+        precision=precision,
         nodes=origins,
         flops=group.flops if has_dots else 0,
         traffic=sum(typical(operands[slot].size) * operands[slot].dtype.itemsize for slot in moved),

@@ -114,7 +114,6 @@ class Bench:
     def _converted(self, group: Group, operand: Converted, operands: Sequence[Span]) -> Memory:
         values = np.empty(evaluate(operand.size, self._sizes), group.operands[operand.source].dtype)
         self.device.download(values, operands[operand.source][0], self.stream)
-        self.device.synchronize(self.stream)
         return self._uploaded(values.astype(operand.dtype))
 
     def _uploaded(self, values: Array) -> Memory:

@@ -8,11 +8,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import FLOAT32, Array, Feed
 from hotroute.host import reference
 from hotroute.model import Model
-from hotroute.model.wiring import reads
+from hotroute.model.wiring import named_nodes, reads
 from hotroute.passes.quantize import LIMITS, quantized_weights
 
 DOTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
@@ -58,7 +57,7 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
     inferred = onnx.shape_inference.infer_shapes(model.proto).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*inferred.value_info, *inferred.output)}
     probes, added = {}, {}
-    for name, node in _named(model):
+    for name, node in named_nodes(model.proto.graph):
         for output in node.output:
             if types.get(output) == TensorProto.FLOAT and node.op_type not in _KEEP_VALUES:
                 probe = f"{output}/hotroute/peak"
@@ -83,7 +82,7 @@ def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:
     for node in model.proto.graph.node:
         if not varying.isdisjoint(reads(node)[: _VALUES_READ.get(node.op_type)]):
             varying.update(node.output)
-    layers = ((name, node) for name, node in _named(model) if node.op_type in DOTS)
+    layers = ((name, node) for name, node in named_nodes(model.proto.graph) if node.op_type in DOTS)
     inputs = {name: node.input[0] for name, node in layers if node.input[1] not in varying}
     probes = {f"{value}/hotroute/seen": value for value in inputs.values()}
     added = {value: [helper.make_node("Cast", [value], [p], to=TensorProto.FLOAT)] for p, value in probes.items()}
@@ -113,7 +112,7 @@ def by_sensitivity(
 ) -> list[str]:
     """The layers with weights, from the one whose operands lose most for the arithmetic that 8 bits would save."""
     scores = {}
-    for name, node in _named(model):
+    for name, node in named_nodes(model.proto.graph):
         if name in seen and (weight := model.weights.get(node.input[1])) is not None:
             transposed = node.op_type == "Conv" or any(a.name == "transB" and a.i for a in node.attribute)
             columns = weight.reshape(len(weight), -1).astype(FLOAT32)
@@ -125,10 +124,6 @@ def by_sensitivity(
             work = seen[name].counts.sum() * columns.size / weight.shape[1 if transposed else 0]
             scores[name] = noise / work
     return sorted(scores, key=lambda name: -scores[name])
-
-
-def _named(model: Model) -> list[tuple[str, onnx.NodeProto]]:
-    return [(node_name(node.name, node.op_type, place), node) for place, node in enumerate(model.proto.graph.node)]
 
 
 def _probed(

@@ -11,7 +11,7 @@ from hotroute.builder.assemble import assemble
 from hotroute.builder.blind import BlindScheduler
 from hotroute.builder.compile_pool import CompilePool
 from hotroute.builder.estimated import choose_by_estimate
-from hotroute.builder.kernel_cache import KernelCache
+from hotroute.builder.kernel_cache import KernelCache, own_folder
 from hotroute.builder.knobs import KNOBS
 from hotroute.builder.layers import LayerChoice, to_json
 from hotroute.builder.overrides import overrides
@@ -21,7 +21,6 @@ from hotroute.builder.space import promising
 from hotroute.builder.timed import BUDGET, TimedChoice, target_of
 from hotroute.builder.timing_cache import TimingCache, own_file
 from hotroute.builder.weights import WeightTable
-from hotroute.core.cache_dir import cache_dir
 from hotroute.core.engine import Progress
 from hotroute.core.errors import Error
 from hotroute.core.knobs import KnobSet, Route
@@ -88,7 +87,7 @@ class GpuCompiler:
         weights, programs, recipes = WeightTable(), [], []
         sources: dict[str, KernelSource] = {}
         groups: list[Group] = []
-        cache = KernelCache(cache_dir() / "kernels")
+        cache = KernelCache(own_folder())
         with nullcontext() if self._simulated else CompilePool(self._target.capability, cache) as pool:
             for imported in self._graphs:
                 graph, tasks = scheduler(replace(imported, layers=layers), route)

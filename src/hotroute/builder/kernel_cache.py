@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hotroute.builder import cache_limit, nvrtc
+from hotroute.core.cache_dir import cache_dir
 from hotroute.core.errors import Error
 from hotroute.plan.kernel import CudaSource, KernelSource
 from hotroute.plan.program import Binary, MapLayout
@@ -27,6 +28,11 @@ _SLACK = 16
 """Pruning frees this part of the limit, and is due again when as much has been written."""
 _ABANDONED_SECONDS = 3600
 """A draft this old was left by a process that was killed."""
+
+
+def own_folder() -> Path:
+    """The kernels that every build shares."""
+    return cache_dir() / "kernels"
 
 
 def triton_version() -> str:

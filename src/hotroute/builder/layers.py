@@ -8,11 +8,12 @@ from typing import Any
 from hotroute.builder import calibration
 from hotroute.core.errors import Error
 from hotroute.core.knobs import Knob, Route, switch
-from hotroute.core.layer_rules import LAYERS, node_name, parse_rules, resolve
+from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
 from hotroute.core.options import BuildOptions
 from hotroute.ir.nodes import Layers
 from hotroute.kernels.tactic import Target
 from hotroute.model import Model
+from hotroute.model.wiring import named_nodes
 from hotroute.passes.precision import PRECISION
 from hotroute.passes.quantize import LIMITS
 
@@ -41,8 +42,7 @@ class LayerChoice:
 
     def __init__(self, model: Model, options: BuildOptions, target: Target) -> None:
         self._model, self._options, self._target = model, options, target
-        nodes = enumerate(model.proto.graph.node)
-        self._nodes = [(node_name(node.name, node.op_type, place), node.op_type) for place, node in nodes]
+        self._nodes = [(name, node.op_type) for name, node in named_nodes(model.proto.graph)]
 
     @property
     def _offered(self) -> set[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hotroute.builder import cache_limit
-from hotroute.builder.kernel_cache import KernelCache
+from hotroute.builder.kernel_cache import KernelCache, own_folder
 from hotroute.builder.timing_cache import TimingCache, own_file, trim
 from hotroute.core.cache_dir import cache_dir
 from hotroute.core.errors import Error
@@ -16,7 +16,7 @@ def manage(limit: str | None, clear: bool) -> dict[str, Any]:
         if (nbytes := parse_bytes(limit)) is None:
             raise Error(f"Cannot read --limit {limit!r}; write it like 500M or 2G")
         cache_limit.set_limit(nbytes)
-    kernels = KernelCache(cache_dir() / "kernels")
+    kernels = KernelCache(own_folder())
     try:
         if clear or limit is not None:
             kernels.prune(0 if clear else cache_limit.kernels_limit())

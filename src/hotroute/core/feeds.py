@@ -94,7 +94,7 @@ def convert(spec: TensorSpec, value: Any) -> Array:
         raise Error(f"Input {spec.name!r} is not an array in host memory: {error}") from error
     if array.dtype != spec.dtype:
         array = _cast(spec.name, array, spec.dtype)
-    if spec.valid is not None and (stray := _outside(array, *spec.valid)) is not None:
+    if spec.valid is not None and (stray := value_outside(array, *spec.valid)) is not None:
         raise Error(
             f"Input {spec.name!r} holds the index {stray}, but the table that it looks up allows only "
             f"{spec.valid[0]} to {spec.valid[1]}"
@@ -114,7 +114,7 @@ def _cast(name: str, array: Array, dtype: DType) -> Array:
         return cast
     if array.dtype.kind in "biu" and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not np.can_cast(array.dtype, dtype) and (stray := _outside(array, low, high)) is not None:
+        if not np.can_cast(array.dtype, dtype) and (stray := value_outside(array, low, high)) is not None:
             raise Error(f"Input {name!r} holds {stray}, which does not fit its type, {dtype}")
         return array.astype(dtype)
     if array.dtype.kind == "U" and dtype.kind == "O":
@@ -139,7 +139,7 @@ def _cast(name: str, array: Array, dtype: DType) -> Array:
     raise Error(f"{mismatch}; convert it with .astype if that is meant")
 
 
-def _outside(array: Array, low: int, high: int) -> int | None:
+def value_outside(array: Array, low: int, high: int) -> int | None:
     """A value of an integer array that is not within `low` to `high`, if there is one."""
     extremes = (int(array.min()), int(array.max())) if array.size else ()
     return next((value for value in extremes if not low <= value <= high), None)

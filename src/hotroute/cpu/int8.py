@@ -12,7 +12,7 @@ import onnx
 from hotroute.core.engine import Progress
 from hotroute.core.errors import Error
 from hotroute.core.knobs import Route
-from hotroute.core.layer_rules import LAYERS, node_name, parse_rules, resolve
+from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
 from hotroute.core.options import BuildOptions
 from hotroute.cpu import quantize
 from hotroute.cpu.knobs import KEEP_SENSITIVE, PER_CHANNEL, PRECISION, PROVIDER, RANGES, REDUCE_RANGE
@@ -21,6 +21,7 @@ from hotroute.cpu.measurements import Measured, Measurements
 from hotroute.cpu.quantize import Recipe
 from hotroute.host import Inputs, reference
 from hotroute.model import Model
+from hotroute.model.wiring import named_nodes
 
 _ALREADY_QUANTIZED = frozenset({"DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"})
 _CACHED_RECIPES = 8
@@ -103,8 +104,7 @@ class Int8:
 
     @cached_property
     def _nodes(self) -> list[tuple[str, str]]:
-        nodes = enumerate(self._model.proto.graph.node)
-        return [(node_name(node.name, node.op_type, position), node.op_type) for position, node in nodes]
+        return [(name, node.op_type) for name, node in named_nodes(self._model.proto.graph)]
 
     @cached_property
     def _is_convolutional(self) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from hotroute.core.errors import Error
+from hotroute.core.feeds import value_outside
 from hotroute.core.tensors import Array, Feed
 from hotroute.model import Model
 from hotroute.model.weights import raw_bytes, reference_to
@@ -89,10 +90,9 @@ class OpenVinoSession:
 
 def _within_int32(name: str, array: Array) -> Array:
     """OpenVINO keeps only the low 32 bits of an integer."""
-    if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, np.int32):
-        for value in (int(array.min()), int(array.max())):
-            if not -(2**31) <= value < 2**31:
-                raise Error(f"Input {name!r} holds {value}, and OpenVINO computes integers in int32; use ONNX Runtime")
+    is_wider = array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
+    if is_wider and (stray := value_outside(array, -(2**31), 2**31 - 1)) is not None:
+        raise Error(f"Input {name!r} holds {stray}, and OpenVINO computes integers in int32; use ONNX Runtime")
     return array
 
 

@@ -1,8 +1,6 @@
 """The functions that kernel.c calls to run a partition, on tensors in host memory or in a GPU's."""
 
-import ctypes
 import math
-import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +14,7 @@ from hotroute.core.sizes import evaluate
 from hotroute.core.tensors import Array, DType
 from hotroute.ep.contexts import Contexts, Runner, is_direct
 from hotroute.ep.shapes import Shapes
+from hotroute.runtime.arrays import host_view
 from hotroute.runtime.context import SCHEDULES_KEPT
 from hotroute.runtime.device import Gpu
 from hotroute.runtime.engine import ProgramEngine
@@ -31,8 +30,6 @@ Launch: TypeAlias = tuple[bytes, Finish]
 """The bytes are the outputs' shapes."""
 
 _SHAPES_KEPT = 1024
-_ANY_LENGTH = ctypes.c_char * sys.maxsize
-"""One type for every tensor's memory, since making a type for each length is slow."""
 
 
 class Runners(Protocol):
@@ -88,8 +85,8 @@ class Kernel(ABC):
             self._write(place.address, results[name])
 
     def _placed(self, shapes: Shapes, addresses: bytes, skipped: int = 0) -> Places:
-        words = memoryview(addresses).cast("Q")[skipped:]
-        places = {name: Placement(address, shapes[name]) for name, address in zip(shapes, words, strict=False)}
+        words = memoryview(addresses).cast("Q")[skipped : skipped + len(shapes)]
+        places = {name: Placement(address, shapes[name]) for name, address in zip(shapes, words, strict=True)}
         for name, (address, shape) in places.items():
             if math.prod(shape):
                 self._check_address(name, address)
@@ -111,17 +108,17 @@ class HostKernel(Kernel):
         def arrays(addresses: bytes) -> tuple[dict[str, Array], dict[str, Array]]:
             inputs, outputs = self._placed(shapes, addresses), self._placed(results, addresses, len(shapes))
             feed = {name: self._read(place, self._inputs[name]) for name, place in inputs.items()}
-            return feed, {name: _array_at(place, self._outputs[name]) for name, place in outputs.items()}
+            return feed, {name: host_view(*place, self._outputs[name]) for name, place in outputs.items()}
 
         return lambda addresses: self._contexts.run_into(engine, *arrays(addresses))
 
     def _read(self, place: Placement, dtype: DType) -> Array:
-        values = _array_at(place, dtype)
+        values = host_view(*place, dtype)
         values.flags.writeable = False
         return values
 
     def _write(self, address: int, values: Array) -> None:
-        _array_at(Placement(address, values.shape), values.dtype)[...] = values
+        host_view(address, values.shape, values.dtype)[...] = values
 
 
 class GpuKernel(Kernel):
@@ -160,10 +157,6 @@ class GpuKernel(Kernel):
         super()._check_address(name, address)
         if not self._gpu.holds(address):
             raise Error(f"Tensor {name!r} is bound as being on this session's GPU, and it is not; move it there")
-
-
-def _array_at(place: Placement, dtype: DType) -> Array:
-    return np.ndarray(place.shape, dtype, memoryview(_ANY_LENGTH.from_address(place.address)))
 
 
 def _pack(shapes: Shapes) -> bytes:

@@ -14,11 +14,10 @@ from hotroute.core.tensors import Array
 from hotroute.frontend.reading import is_foreign
 from hotroute.host import Session, Settings
 from hotroute.model import Model
-from hotroute.model.wiring import domain_of, nested_nodes
+from hotroute.model.wiring import RANDOM_PREFIXES, domain_of, nested_nodes
 
 _SHAPE_ELEMENTS = 64
 """A tensor with more is not a shape or a count."""
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _WRONG_IN_THE_REFERENCE = ("If", "Scan", "GRU", "LSTM", "RNN")
 """It runs a subgraph as of the newest opset, and ignores several of the recurrent operators' operands."""
 
@@ -46,7 +45,7 @@ def _is_foldable(node: onnx.NodeProto, outermost: bool) -> bool:
     """Nothing could bound the steps of a subgraph inside another, nor fill in the attributes of a function's call."""
     return (
         onnx.defs.has(node.op_type, domain_of(node.domain))
-        and not node.op_type.startswith(_RANDOM)
+        and not node.op_type.startswith(RANDOM_PREFIXES)
         and not any(each.ref_attr_name or (each.HasField("g") and not outermost) for each in node.attribute)
     )
 

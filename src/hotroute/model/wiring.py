@@ -4,9 +4,19 @@ from collections.abc import Iterator
 
 import onnx
 
+from hotroute.core.layer_rules import node_name
+
+RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+"""The operators that may draw random numbers start with these."""
+
 
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def named_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
+    """The nodes in order, each with the name that rules call it by."""
+    return [(node_name(node.name, node.op_type, place), node) for place, node in enumerate(graph.node)]
 
 
 def live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:

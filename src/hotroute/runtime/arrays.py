@@ -1,6 +1,7 @@
-"""Finds the memory behind another library's array."""
+"""Finds the memory behind another library's array, and makes an array of memory that another owns."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import DType
+from hotroute.core.tensors import Array, DType
+
+_ANY_LENGTH = ctypes.c_char * sys.maxsize
+"""One type for every tensor's memory, since making a type for each length is slow."""
 
 
 @dataclass(frozen=True)
@@ -99,3 +103,10 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: in
             return False
         step *= size
     return True
+
+
+def host_view(address: int, shape: Sequence[int], dtype: DType) -> Array:
+    """An array over memory that the caller owns. An empty one needs no address."""
+    if not all(shape):
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, memoryview(_ANY_LENGTH.from_address(address)))

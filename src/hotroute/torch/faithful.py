@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from hotroute.core.errors import Unsupported
+from hotroute.model.wiring import RANDOM_PREFIXES
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _DRAWS = "it draws random numbers; if that is dropout, call eval()"
 _IN_PLACE = "it changes an input, a parameter or a buffer in place"
 _IGNORED = {
@@ -22,7 +22,7 @@ _IGNORED = {
 def require_faithful(traced: torch.export.ExportedProgram, program: torch.onnx.ONNXProgram) -> None:
     if any(spec.kind.name != "USER_OUTPUT" for spec in program.exported_program.graph_signature.output_specs):
         raise Unsupported(_IN_PLACE)
-    if any(node.op_type.startswith(_RANDOM) for node in program.model.graph.all_nodes()):
+    if any(node.op_type.startswith(RANDOM_PREFIXES) for node in program.model.graph.all_nodes()):
         raise Unsupported(_DRAWS)
     for part in traced.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hotroute.core.engine import Context
 from hotroute.core.errors import Error
 from hotroute.core.feeds import bind_sizes, unknown_name
 from hotroute.core.tensors import DType
+from hotroute.runtime.arrays import host_view
 from hotroute.runtime.context import ProgramContext
 from hotroute.trt.reporting import IProfiler
 from hotroute.trt.surface import Interface, item
@@ -162,7 +160,7 @@ class IExecutionContext(Interface):
                 raise Error(f"The shape of {name!r} depends on the data; run this model with hotroute.load(...).run")
             if not address and all(shape):
                 raise Error(f"Tensor {name!r} has no address; call set_tensor_address for it first")
-            view = _device_view if self._on_gpu else _host_view
+            view = _device_view if self._on_gpu else host_view
             self._context.bind(name, view(address, shape, self._engine._dtypes[name]))
             self._bound[name] = address, shape
 
@@ -174,13 +172,6 @@ def _handle(value: Any, what: str) -> int:
     if (number := int(value)) < 0:
         raise Error(f"{what} is negative: {number}")
     return number
-
-
-def _host_view(address: int, shape: Dims, dtype: DType) -> Any:
-    if not all(shape):
-        return np.empty(shape, dtype)
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.ndarray(shape, dtype, memoryview(memory))
 
 
 def _device_view(address: int, shape: Dims, dtype: DType) -> Any:

@@ -12,12 +12,13 @@ from hotroute.backends import knob_set, open_compiler, parse_device
 from hotroute.core.engine import Engine, Progress
 from hotroute.core.errors import Error
 from hotroute.core.knobs import Route
-from hotroute.core.layer_rules import LAYERS, Rule, format_rules, node_name, parse_rules
+from hotroute.core.layer_rules import LAYERS, Rule, format_rules, parse_rules
 from hotroute.core.options import BuildOptions, as_feeds
 from hotroute.core.tensors import FLOAT16, Feed
 from hotroute.host import reference
 from hotroute.host.inputs import Inputs
 from hotroute.model import Model
+from hotroute.model.wiring import named_nodes
 from hotroute.plan.file import read_plan
 from hotroute.search.gate import Gate, MetricLike, recalled
 
@@ -129,7 +130,7 @@ class _Search:
         floats = {
             v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
         }
-        nodes = {node_name(node.name, node.op_type, place): node for place, node in enumerate(graph.node)}
+        nodes = dict(named_nodes(graph))
         order = {name: place for place, name in enumerate(nodes)}
         steps = [[name for name in step["nodes"] if name in nodes] for step in self._described["steps"]]
         steps = steps or [[name] for name, node in nodes.items() if node.op_type in _WEIGHTED]
