@@ -11,6 +11,7 @@ from hotroute.builder import ptxas
 from hotroute.builder.compile_pool import CompileError, CompilePool
 from hotroute.builder.kernel_cache import KernelCache
 from hotroute.builder.knobs import KNOBS
+from hotroute.kernels.matmul import Tiling, write_matmul
 from hotroute.kernels.tactic import Target
 from hotroute.kernels.tactics import allowed, tactics
 from tests.compiler.models import CASES, Case, assert_close, dense, normal
@@ -37,6 +38,21 @@ def test_each_control_changes_the_cubin_and_nothing_else(candidate, tmp_path):
             built = (pool.submit(ptxas.controlled(candidate, route).calls[0].source).result() for route in routes)
             changed = next((binary for binary in built if binary.cubin != plain.cubin), None)
             assert changed and replace(changed, cubin=plain.cubin) == plain, knob.name
+
+
+def test_a_large_tile_keeps_its_loop_unless_the_route_says_otherwise(tmp_path):
+    layer = Case("(float[256, 768] x) => (float[256, 256] y) { y = MatMul(x, w) }", {"w": dense(768, 256)}, [])
+    (task,) = layer.scheduled(ROUTE)[1]
+
+    def source(side, unroll):
+        route = KNOBS.parse(f"{ROUTE} -matmul.unroll={unroll}")
+        return write_matmul(task.group, Target.typical(90), route, Tiling(side, side, 64, 4, 3)).calls[0].source
+
+    assert source(64, "none") != source(64, "small") == source(64, "all")
+    assert source(128, "none") == source(128, "small") != source(128, "all")
+    with CompilePool(90, KernelCache(tmp_path), workers=1) as pool:
+        rolled, unrolled = (pool.submit(source(64, unroll)).result().cubin for unroll in ("none", "all"))
+    assert len(rolled) < len(unrolled)
 
 
 def test_a_control_runs_only_ptxas_on_the_cached_ptx(candidate, tmp_path):

@@ -14,6 +14,8 @@ import signal
 import sys
 import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from hotroute.builder.nvrtc import compile_cuda
@@ -72,7 +74,9 @@ def _assemble(ptx: str, capability: int, **rest: Any) -> dict[str, Any]:
     return {"cubin": base64.b64encode(cubin).decode()}
 
 
-def _compile(entry: str, text: str, signature: list[str], reserve: int, capability: int, **rest: Any) -> dict[str, Any]:
+def _compile(
+    entry: str, text: str, signature: list[str], reserve: int, rolled: bool, capability: int, **rest: Any
+) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
@@ -90,7 +94,7 @@ def _compile(entry: str, text: str, signature: list[str], reserve: int, capabili
 
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature) if kind.startswith("*")}
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), attrs=aligned)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _without_unrolling() if rolled else nullcontext():
         triton.knobs.cache.dir = folder
         kernel = triton.compile(source, GPUTarget("cuda", capability, 32), _options(**rest))
 
@@ -109,6 +113,19 @@ def _compile(entry: str, text: str, signature: list[str], reserve: int, capabili
             for m in metadata.tensordesc_meta or ()
         ],
     }
+
+
+@contextmanager
+def _without_unrolling() -> Iterator[None]:
+    """Puts PTX's `nounroll` pragma ahead of the kernel, for which neither Triton nor ptxas has an option."""
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *given: re.sub(r"\.address_size .*", r'\g<0>\n.pragma "nounroll";', make_ptx(*given))
+    try:
+        yield
+    finally:
+        CUDABackend.make_ptx = make_ptx
 
 
 def _hidden_pointers(ptx: str, signature: list[str]) -> int:

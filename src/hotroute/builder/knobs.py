@@ -7,7 +7,7 @@ from hotroute.builder.rehearsal import REHEARSE
 from hotroute.builder.timed import BORROW, BUDGET
 from hotroute.core.knobs import KnobSet
 from hotroute.core.layer_rules import LAYERS
-from hotroute.kernels import tactics, writer
+from hotroute.kernels import matmul, tactics, writer
 from hotroute.kernels.formulas import FAST_MATH
 from hotroute.passes import attention, fuse, layout, rotary, siblings, splitting
 from hotroute.passes.precision import PRECISION
@@ -35,6 +35,7 @@ KNOBS = KnobSet(
         splitting.SPLIT_INTO_NORM,
         splitting.SPLIT_REDUCTIONS,
         *tactics.TRAITS,
+        matmul.UNROLL,
         BUDGET,
         REHEARSE,
         BORROW,

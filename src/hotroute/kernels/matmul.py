@@ -1,9 +1,10 @@
 """The tiled matmul kernel. Convolutions are the same kernel, with sliding windows in the left operand's offsets."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from hotroute.core.knobs import Route
+from hotroute.core.knobs import Knob, Route
 from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, largest, minimum, typical
 from hotroute.core.tensors import BOOL, FLOAT32, INT32
 from hotroute.ir.groups import Contraction, Operand, Precision, Store
@@ -13,6 +14,14 @@ from hotroute.kernels.tactic import Candidate, Counters, Target, power_of_two
 from hotroute.kernels.writer import Role, Writer, loads
 from hotroute.plan.program import Pointer, TensorMap
 
+UNROLL = Knob(
+    "matmul.unroll",
+    "small",
+    ("none", "small", "all"),
+    "The tiles whose loop ptxas may unroll. From 128x128 up, that can take it seconds for each tactic.",
+)
+
+_ROLLED_AREA = {"none": 0, "small": 128 * 128, "all": math.inf}
 _GROUPED_BYTES = 12 << 20
 """When both operands are larger than this, tiles are visited in bands, so that what they share stays in L2."""
 _BAND = 8
@@ -96,7 +105,8 @@ class _Matmul:
             self._join_splits()
         else:
             self._epilogue()
-        return w.finish(str(tiling), tiling.stages)
+        rolled = tiling.loads != "resident" and tiling.m * tiling.n >= _ROLLED_AREA[w.route[UNROLL]]
+        return w.finish(str(tiling), tiling.stages, rolled)
 
     def _locate(self) -> None:
         """Finds the batch, rows and columns of tile number `tile`."""

@@ -371,13 +371,13 @@ class Writer:
             for arg in expr.args
         ]
 
-    def finish(self, tactic: str, stages: int = 1) -> Candidate:
+    def finish(self, tactic: str, stages: int = 1, rolled: bool = False) -> Candidate:
         names = sorted(self._parameters)
         text = "\n".join([f"def {self.group.kind}({', '.join(names)}):", *self._lines, ""])
         signature = tuple(self._parameters[name][0] for name in names)
         blocks = -(-typical(self.programs) // self.target.multiprocessors)
         roomy = self.route[SPEND_REGISTERS] and blocks * self.warps <= 16
-        source = KernelSource(self.group.kind, text, signature, self.warps, stages, blocks * roomy)
+        source = KernelSource(self.group.kind, text, signature, self.warps, stages, blocks * roomy, rolled=rolled)
         arguments = tuple(self._parameters[name][1] for name in names)
         launch = Launch(source.key, (self.programs, 1, 1), arguments, self.dependent)
         call = Call(launch, source, tuple(sorted(self._reads)), tuple(sorted(self._writes)), self.group.kind, tactic)

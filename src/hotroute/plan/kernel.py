@@ -25,6 +25,8 @@ class KernelSource:
     """The least shared memory to launch with, whether or not the kernel needs it."""
     ptxas: str = field(default="", repr=False)
     """More flags for ptxas, between spaces."""
+    rolled: bool = field(default=False, repr=False)
+    """Forbids ptxas to unroll loops."""
 
     @cached_property
     def key(self) -> str:
@@ -32,7 +34,7 @@ class KernelSource:
 
         Optional fields count only when they are set, so that stored timings of other kernels stay in use.
         """
-        return hashlib.sha256((repr(self) + self.ptxas).encode()).hexdigest()[:24]
+        return hashlib.sha256((repr(self) + self.ptxas + " rolled" * self.rolled).encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True, kw_only=True)
