@@ -9,7 +9,7 @@ import hotroute
 from benchmarks.sparse import two_of_four
 from hotroute.builder.bench import Bench, agree
 from hotroute.builder.knobs import KNOBS
-from hotroute.ir.groups import Sparse
+from hotroute.ir.groups import Operand, Sparse
 from hotroute.ir.patterns import is_two_of_four
 from hotroute.kernels.library import CUBLASLT
 from hotroute.kernels.tactic import Target
@@ -95,3 +95,11 @@ def test_tactics_are_timed_and_checked_on_sparse_weights():
     weight = np.empty((96, 128), np.float16)
     device.download(weight, bench._operands(group, 3)[slot][0], bench.stream)
     assert is_two_of_four(weight.T) and np.count_nonzero(weight) > 0.49 * weight.size
+
+
+def test_timing_moves_sparse_weights_and_not_their_bias():
+    """Each address of a bias would cost cuSPARSELt a plan."""
+    group = layers(PRUNED).scheduled("-precision=fp16")[1][0].group
+    bench = Bench(device := SimDevice(), device.load, {}, flush=1 << 20)
+    spans = zip(group.operands, bench._operands(group, 0), bench._operands(group, 1), strict=True)
+    assert {type(x): first != second for x, first, second in spans if x.constant} == {Sparse: True, Operand: False}

@@ -130,9 +130,12 @@ class Bench:
         for slot, x in enumerate(group.operands):
             if slot not in written:
                 kinds.setdefault((x.dtype, isinstance(x, Sparse)), []).append((slot, x))
+        # cuSPARSELt needs a plan for each address of a bias, so beside sparse weights nothing else is copied.
+        constants = [x for x in group.operands if x.constant]
+        cold = [x for x in constants if isinstance(x, Sparse)] or constants
         for (dtype, sparse), reads in kinds.items():
             rooms = [-(-x.nbytes // 256) * 256 for _, x in reads]
-            copies = [_REPEATS if x.constant and x.nbytes < self._flush.nbytes // 2 else 1 for _, x in reads]
+            copies = [_REPEATS if x in cold and x.nbytes < self._flush.nbytes // 2 else 1 for _, x in reads]
             address = self.noise(dtype, sum(room * count for room, count in zip(rooms, copies, strict=True)), sparse)
             for (slot, x), room, count in zip(reads, rooms, copies, strict=True):
                 spans[slot] = address + copy % count * room, x.nbytes
