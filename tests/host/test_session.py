@@ -72,6 +72,13 @@ def test_weights_too_large_for_a_protobuf_mix_with_others(monkeypatch):
     np.testing.assert_allclose(run({"x": x})["y"], x.astype(np.float64) @ large @ small, atol=1e-3)
 
 
-def test_a_float8_output_holds_numbers_and_not_their_codes():
-    run = reference("(float[2] x) => (float8e4m3fn[2] y) { y = Cast<to=17>(x) }")
-    assert run({"x": np.float32([1, -2])})["y"].astype(np.float32).tolist() == [1, -2]
+@pytest.mark.parametrize("kind", ["bfloat16", "float8e4m3fn", "float8e5m2", "int4"])
+def test_types_that_numpy_lacks_come_and_go_as_numbers(kind):
+    code = onnx.TensorProto.DataType.Value(kind.upper())
+    x = np.array([1, -2, 3], onnx.helper.tensor_dtype_to_np_dtype(code))
+    body = f"a = Cast<to=1>(x)  b = Neg(a)  y = Cast<to={code}>(b)"
+    outputs = reference(f"({kind}[3] x) => ({kind}[3] y, {kind}[3] x) {{ {body} }}", opset=21)({"x": x})
+    assert {name: (a.dtype, a.tolist()) for name, a in outputs.items()} == {
+        "y": (x.dtype, [-1, 2, -3]),
+        "x": (x.dtype, [1, -2, 3]),
+    }

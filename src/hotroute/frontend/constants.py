@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from hotroute.core import limits
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Array
-from hotroute.frontend.reading import is_foreign
 from hotroute.host import Session, Settings
+from hotroute.host.foreign import is_foreign
 from hotroute.model import Model
 from hotroute.model.wiring import RANDOM_PREFIXES, domain_of, nested_nodes
 

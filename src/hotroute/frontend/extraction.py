@@ -10,9 +10,9 @@ from hotroute.core.errors import Error
 from hotroute.core.sizes import Size
 from hotroute.core.tensors import DType
 from hotroute.frontend import schemas
-from hotroute.frontend.reading import is_foreign
 from hotroute.frontend.workarounds import adapt, correct_sizes
 from hotroute.host import Session, Settings
+from hotroute.host.foreign import carry_as_float
 from hotroute.model import Model
 from hotroute.model.weights import dtype_of, is_external
 from hotroute.model.wiring import domain_of, nested_nodes
@@ -56,16 +56,13 @@ class Extractor:
             if isinstance(operand, TensorProto):
                 graph.initializer.append(operand)
                 graph.initializer[-1].name = name
-            elif is_foreign(operand):
-                graph.input.append(_as_float(name, operand))
-                graph.node.append(_exact_cast(graph.input[-1].name, name, operand.tensor_type.elem_type))
             else:
                 graph.input.append(helper.make_value_info(name, operand))
         graph.node.extend(nodes)
-        for name, kind in outputs.items():
-            graph.output.add(name=_as_float(name, kind).name if is_foreign(kind) else name)
-            if is_foreign(kind):
-                graph.node.append(_exact_cast(name, graph.output[-1].name, TensorProto.FLOAT))
+        graph.output.extend(helper.make_value_info(name, kind) for name, kind in outputs.items())
+        carry_as_float(graph)
+        for value in graph.output:
+            value.ClearField("type")
         adapt(proto)
         return proto
 
@@ -146,13 +143,3 @@ def _element(kind: TypeProto) -> TypeProto:
     while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, wrapper).elem_type
     return kind
-
-
-def _as_float(name: str, kind: TypeProto) -> onnx.ValueInfoProto:
-    value = helper.make_value_info(f"{name} as float32", kind)
-    value.type.tensor_type.elem_type = TensorProto.FLOAT
-    return value
-
-
-def _exact_cast(source: str, target: str, to: int) -> onnx.NodeProto:
-    return helper.make_node("Cast", [source], [target], to=to, saturate=0 if to == TensorProto.FLOAT8E5M2 else None)

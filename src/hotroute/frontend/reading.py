@@ -29,11 +29,6 @@ def check_dtype(dtype: DType) -> None:
         raise Unsupported(f"there are no kernels for {'strings' if dtype.kind in 'OSU' else dtype}")
 
 
-def is_foreign(kind: onnx.TypeProto) -> bool:
-    """bfloat16 and every type after it, which ONNX Runtime cannot pass to Python. float32 holds each exactly."""
-    return bool(kind.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16)
-
-
 def read_tensor(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         values, indices = read_tensor(tensor.values), read_tensor(tensor.indices)

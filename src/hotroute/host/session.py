@@ -15,8 +15,9 @@ import onnx
 from onnx import helper
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import FLOAT8, Array, Feed
+from hotroute.core.tensors import FLOAT32, Array, Feed
 from hotroute.host.cores import usable_cores
+from hotroute.host.foreign import carry_as_float
 from hotroute.host.inputs import Inputs
 from hotroute.host.staged import Runner, StagedSession, has_plugins
 from hotroute.model import Model
@@ -77,27 +78,32 @@ class _Whole:
         proto = onnx.ModelProto()
         proto.CopyFrom(model.proto)
         self._lent = _lend_weights(model.weights, proto, options)
+        self._carriers = carry_as_float(proto.graph)
         self._session = _open(proto, options)
-        self._outputs = [output.name for output in model.outputs]
-        self._coded = [output.name for output in model.outputs if output.dtype == FLOAT8]
-        """ONNX Runtime returns these as their bytes."""
+        self._outputs = {output.name: self._carriers.get(output.name, output.name) for output in model.outputs}
+        self._foreign = {output.name: output.dtype for output in model.outputs if output.name in self._carriers}
         computed = {name for node in proto.graph.node if node.op_type != "Constant" for name in node.output}
         self._borrowed = [name for name in self._outputs if name not in computed]
 
     def run(self, arrays: Feed) -> dict[str, Array]:
+        if carriers := self._carriers:
+            arrays = {
+                carriers.get(name, name): a.astype(FLOAT32) if name in carriers else a for name, a in arrays.items()
+            }
         try:
-            outputs = dict(zip(self._outputs, self._session.run(self._outputs, arrays), strict=True))
+            outputs = dict(zip(self._outputs, self._session.run(list(self._outputs.values()), arrays), strict=True))
         except Exception as error:  # Its exceptions have no other base in common.
             raise Error(f"The model failed on these inputs: {_reason(error)}") from error
-        outputs |= {name: outputs[name].view(FLOAT8) for name in self._coded}
+        outputs |= {name: outputs[name].astype(dtype) for name, dtype in self._foreign.items()}
         return outputs | {name: outputs[name].copy() for name in self._borrowed}
 
     def output_types(self) -> dict[str, onnx.TypeProto]:
-        types = {}
-        for output in self._session.get_outputs():
+        types, found = {}, {output.name: output for output in self._session.get_outputs()}
+        for name, output in ((name, found[carrier]) for name, carrier in self._outputs.items()):
             element = re.fullmatch(r"tensor\((\w+)\)", output.type)
             code = onnx.TensorProto.DataType.Value(element[1].upper()) if element else None
-            types[output.name] = helper.make_tensor_type_proto(code, output.shape or None) if code else onnx.TypeProto()
+            code = helper.np_dtype_to_tensor_dtype(self._foreign[name]) if name in self._foreign else code
+            types[name] = helper.make_tensor_type_proto(code, output.shape or None) if code else onnx.TypeProto()
         return types
 
 
