@@ -86,6 +86,14 @@ def test_settings_come_to_a_route_and_build_route_wins():
     assert information(s.build())["BuildRoute"].startswith("-precision=bf16 ")
 
 
+def test_a_member_is_not_taken_for_a_mask():
+    config = Script().config
+    with pytest.raises(Error, match=r"1 << int\(trt.BuilderFlag.FP16\)"):
+        config.flags = trt.BuilderFlag.FP16
+    with pytest.raises(Error, match=r"1 << int\(trt.TacticSource.CUDNN\)"):
+        config.set_tactic_sources(trt.TacticSource.CUDNN)
+
+
 def test_a_bad_route_raises_and_the_last_one_stays():
     config = Script().config
     config.build_route = "-threads=1"

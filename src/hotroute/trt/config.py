@@ -15,7 +15,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.plan.program import MOST_STREAMS
 from hotroute.trt.enums import BuilderFlag, MemoryPoolType, ProfilingVerbosity, TacticSource
 from hotroute.trt.reporting import ILogger
-from hotroute.trt.surface import Interface, NotOffered
+from hotroute.trt.surface import Choice, Interface, NotOffered
 from hotroute.trt.timing_cache import ITimingCache
 from hotroute.trt.values import Dims
 
@@ -77,7 +77,7 @@ class IBuilderConfig(Interface):
 
     @flags.setter
     def flags(self, mask: int) -> None:
-        _check_range("BuilderConfig.flags", mask, (1 << len(BuilderFlag)) - 1)
+        mask = _check_mask("BuilderConfig.flags", mask, (1 << len(BuilderFlag)) - 1)
         self._flags = {self._offered(flag) for flag in BuilderFlag if mask >> flag & 1}
 
     def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
@@ -109,7 +109,7 @@ class IBuilderConfig(Interface):
 
     def set_tactic_sources(self, tactic_sources: int) -> bool:
         """CUBLAS or CUBLAS_LT permits library calls: cuBLASLt, and cuSPARSELt, which falls back on it."""
-        self._sources = _check_range("The mask of tactic sources", tactic_sources, _EVERY_SOURCE)
+        self._sources = _check_mask("The mask of tactic sources", tactic_sources, _EVERY_SOURCE)
         return True
 
     def get_tactic_sources(self) -> int:
@@ -190,6 +190,12 @@ class IBuilderConfig(Interface):
             if not self._sources & _CUBLAS:
                 terms.append("-matmul.cublaslt=off")
         return self._knobs.parse(" ".join(terms)) | self._knobs.parse(self._build_route)
+
+
+def _check_mask(what: str, value: int, most: int) -> int:
+    if isinstance(value, Choice):
+        raise Error(f"{what} takes bits, such as 1 << int(trt.{value}), and not the member itself")
+    return _check_range(what, value, most)
 
 
 def _check_range(what: str, value: int, most: int) -> int:
