@@ -66,6 +66,18 @@ def test_flags_are_separate_words_and_unchecked_answers_are_admitted(script):
     assert result.loss is None and "only its exit status" in result.warnings[0]
 
 
+@pytest.mark.parametrize("figure", [None, r"([\d.]+) ms"])
+@pytest.mark.parametrize("text", ["1,234 ms", "1,234.5 ms", "0,5 ms"])
+def test_a_figure_that_a_comma_may_split_is_refused(text, figure):
+    with pytest.raises(Error, match="after the comma"):
+        tune_kernel(Command(["echo", text], figure=figure))
+
+
+@pytest.mark.parametrize(("text", "figure", "value"), [("128,0.5", None, 0.5), ("1,234", r",(\d+)", 234)])
+def test_a_column_after_a_comma_is_read(text, figure, value):
+    assert tune_kernel(Command(["echo", text], figure=figure)).value == value
+
+
 @pytest.fixture
 def results(tmp_path):
     def write(*series, skipped=False, extra=0):

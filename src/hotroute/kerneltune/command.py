@@ -25,6 +25,8 @@ Words: TypeAlias = tuple[str, ...]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _NUMBER = r"(?<![\w.])[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_AFTER_A_COMMA = re.compile(r"(?<=\d,)(?:\d{3}\.|\d+(?![\d.]))")
+"""What may be the rest of a number with thousands or a decimal comma, and may be a column of its own."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,14 @@ class CommandSubject:
         if "nvbench" in self._in_run:
             return nvbench.milliseconds(self._results / "nvbench", percentile)
         pattern = self._command.figure
-        found = re.findall(pattern, printed, re.MULTILINE) if pattern else re.findall(_NUMBER, printed)[-1:]
+        found = list(re.finditer(pattern or _NUMBER, printed, re.MULTILINE))[0 if pattern else -1 :]
+        for match in (match for match in found if _AFTER_A_COMMA.match(printed, match.start())):
+            raise Error(
+                f"The figure in {printed[max(match.start() - 20, 0) : match.end()]!r} may or may not start after the "
+                "comma; print it without one, or give a figure pattern that has the comma in it"
+            )
         try:
-            figures = [float(text) for text in found]
+            figures = [float(match[match.re.groups] or "") for match in found]
         except ValueError:
             figures = []
         if not figures or not all(0 < figure < math.inf for figure in figures):
