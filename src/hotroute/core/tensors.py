@@ -29,6 +29,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype in (BFLOAT16, FLOAT8)
 
 
+def raw_bytes(array: Array) -> Array:
+    """The bytes of `array`, without a copy if it is C-contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def require_tensors(outputs: Mapping[str, object], refused: str) -> None:
     """On the CPU, an ONNX sequence, map or empty optional comes back as a list, a dict or None."""
     for name, value in outputs.items():

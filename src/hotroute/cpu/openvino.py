@@ -18,9 +18,9 @@ import onnx
 
 from hotroute.core.errors import Error
 from hotroute.core.feeds import value_outside
-from hotroute.core.tensors import Array, Feed
+from hotroute.core.tensors import Array, Feed, raw_bytes
 from hotroute.model import Model
-from hotroute.model.weights import raw_bytes, reference_to
+from hotroute.model.weights import reference_to
 
 _MULTIPLYING = frozenset({"FullyConnected", "MatMul", "Convolution", "Deconvolution", "QKVProjection", "LLMMLP"})
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8"}

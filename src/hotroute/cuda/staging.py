@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, raw_bytes
 from hotroute.cuda.driver import PrimaryContext, check, cu
 from hotroute.cuda.resources import Event
 
@@ -71,5 +71,5 @@ def _parts(array: Array) -> list[tuple[int, Array]]:
     """Block-sized views of the array's bytes, with their offsets."""
     if not array.flags.c_contiguous:
         raise ValueError("only C-contiguous arrays can be copied to or from the GPU")
-    flat = array.reshape(-1).view(np.uint8)
+    flat = raw_bytes(array)
     return [(start, flat[start : start + _BLOCK_BYTES]) for start in range(0, flat.size, _BLOCK_BYTES)]

@@ -6,9 +6,8 @@ import numpy as np
 
 from hotroute.builder.new_weights import applied
 from hotroute.core.errors import Error
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, raw_bytes
 from hotroute.model import Model, refitting
-from hotroute.model.weights import raw_bytes
 from hotroute.plan.file import Plan
 
 

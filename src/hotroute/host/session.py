@@ -15,13 +15,13 @@ import onnx
 from onnx import helper
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import FLOAT32, Array, Feed
+from hotroute.core.tensors import FLOAT32, Array, Feed, raw_bytes
 from hotroute.host.cores import usable_cores
 from hotroute.host.foreign import carry_as_float
 from hotroute.host.inputs import Inputs
 from hotroute.host.staged import Runner, StagedSession, has_plugins
 from hotroute.model import Model
-from hotroute.model.weights import raw_bytes, reference_to
+from hotroute.model.weights import reference_to
 from hotroute.plugins.nodes import all_wanted
 from hotroute.plugins.registry import why_missing
 

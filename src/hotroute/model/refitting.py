@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from hotroute.core.errors import Error
 from hotroute.core.feeds import unknown_name
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, raw_bytes
 from hotroute.model.model import Model
 from hotroute.model.weights import (
     LARGE_ELEMENTS,
@@ -20,7 +20,6 @@ from hotroute.model.weights import (
     detach_weights,
     dtype_of,
     is_detached,
-    raw_bytes,
     to_array,
 )
 from hotroute.plan.file import Plan, Source

@@ -17,7 +17,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import Array, DType
+from hotroute.core.tensors import Array, DType, raw_bytes
 from hotroute.plan.file import needs_refit
 
 M = TypeVar("M", onnx.ModelProto, onnx.GraphProto)
@@ -179,11 +179,6 @@ def to_array(tensor: TensorProto) -> Array:
         raise Error(f"The data of tensor {tensor.name!r} does not fit its shape, {list(tensor.dims)}") from error
     array.flags.writeable = False
     return array
-
-
-def raw_bytes(array: Array) -> Array:
-    """The bytes of `array`, without a copy if it is contiguous."""
-    return array.reshape(-1).view(np.uint8)
 
 
 def dtype_of(data_type: int, tensor: str) -> DType:

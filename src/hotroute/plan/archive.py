@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hotroute.core import limits
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, raw_bytes
 from hotroute.plan.codec import Malformed
 
 PAGE = 4096
@@ -25,7 +25,7 @@ _PADDING_ID = 0xD935
 def as_bytes(chunk: bytes | Array) -> Array:
     """The bytes of `chunk` as a flat uint8 array, without a copy if it is C-contiguous."""
     if isinstance(chunk, np.ndarray):
-        return np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+        return raw_bytes(chunk)
     return np.frombuffer(chunk, np.uint8)
 
 

@@ -68,7 +68,7 @@ def tune(
             references = [dict(zip(outputs, map(as_array, flat(*sample)), strict=True)) for sample in samples]
         result = tune_model(path, feeds, device, references=references, **settings)
     route = result.route
-    if _rests_on_samples(result.engine):
+    if _uses_measurements(result.engine):
         route = ""
         _log.warning(
             "The route '%s' rests on what was measured on the samples, which only result.engine has. "
@@ -79,7 +79,7 @@ def tune(
     return TunedModule(torch.compile(module, backend=backend, options=options), result)
 
 
-def _rests_on_samples(engine: Engine) -> bool:
+def _uses_measurements(engine: Engine) -> bool:
     """The backend exports the module anew, under other names, and builds it with no samples."""
     plan = plan_of(engine)
     if plan.device == "cpu":
