@@ -26,6 +26,11 @@ MODELS = CASES | {
         {"w": dense(72, 1536)},
         [{"x": normal(1530, 72)}],
     ),
+    "two tilings": Case(
+        "(float[1024, 512] x) => (float[1024, 2048] y, float[1024, 16] z) { y = MatMul(x, w)  z = MatMul(y, u) }",
+        {"w": dense(512, 2048), "u": dense(2048, 16)},
+        [{"x": normal(1024, 512)}],
+    ),
     "long rows": Case(
         "(float[2, 40000] x) => (float[2, 1] y) { y = ReduceMax(x, last) }",
         {"last": ints(-1)},
@@ -138,6 +143,12 @@ EFFECTS = {
     "matmul.split_k": Effect("encoder", tactics_with("split"), "off on"),
     "matmul.resident": Effect("encoder", tactics_with("resident"), "off on"),
     "matmul.rowwise": Effect("mobile", tactics_with("rowwise"), "off on"),
+    "matmul.unroll": Effect(
+        "two tilings",
+        lambda built: sum(kernel.rolled for kernel in built.kernels),
+        "all small none",
+        base="-matmul.cublaslt=off -matmul.resident=off",
+    ),
     "tactic.stage_operands": Effect("mobile", launches, "off on"),
     "attention.tma": Effect("decoder", tactics_with("tma"), "off on"),
     "window.unroll": Effect("mobile", tactics_with("1 pixels"), "on off"),
