@@ -218,6 +218,88 @@ def test_a_rebuild_measures_again_on_the_samples_that_it_is_given(tmp_path):
     assert losses[0] > 0.05 and losses[1] < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "expected"),
+    [
+        ("-precision=int8 -precision.keep=4", "-precision=fp32", ["fp32"] * 3),
+        ("-precision=int8 -precision.keep=4", "-precision.layers=up:fp32", ["fp32", "fp16", "fp16"]),
+        ("-precision=int8 -precision.keep=4", "-precision.keep=0", ["int8"] * 3),
+        ("-precision.layers=up:int8", "-precision.layers=", ["fp32"] * 3),
+        ("-precision=int8", "-precision.keep=1", None),
+        ("-precision=int8", "-precision.calibration=max", None),
+    ],
+)
+def test_a_rebuild_follows_its_own_route_or_asks_for_samples(first, then, expected, tmp_path):
+    case = three_layers()
+    build(case, "sim", "fp32", first, inputs=case.feeds).save(path := tmp_path / "model.plan")
+    if expected:
+        hotroute.rebuild(path, "sim", route=then).save(path)
+        assert precisions(hotroute.rebuild(path, "sim")) == expected
+    else:
+        with pytest.raises(hotroute.Error, match="needs measuring again"):
+            hotroute.rebuild(path, "sim", route=then)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+@pytest.mark.parametrize(
+    ("size", "rest"),
+    [
+        (1e5, "n = LayerNormalization(p, gain)  q = MatMul(n, w)  y = Add(p, q)"),
+        (1e-9, "t = Transpose(p)  y = MatMul(t, p)"),
+    ],
+)
+def test_an_eight_bit_product_seen_out_of_range_is_stored_wide(size, rest, precision, device_name):
+    text = f"(float[32, 32] x) => (float[32, 32] y) {{ p = MatMul(x, w)  {rest} }}"
+    case = Case(text, {"w": dense(32, 32), "gain": normal(32)}, [{"x": normal(32, 32) * np.float32(size)}])
+    actual = build(case, device_name, precision, inputs=case.feeds).run(case.feeds[0])
+    assert cosine_loss(actual, case.expected(case.feeds[0])) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """p = MatMul(x, u)  y = If(yes) <
+            then_branch = g () => (float[8, 32] a) { a = MatMul(p, w) },
+            else_branch = g () => (float[8, 32] b) { b = Identity(p) }>""",
+        "[MatMul_1] p = MatMul(x, u)  y = MatMul(p, w)",
+    ],
+)
+def test_no_layer_takes_the_scale_of_its_namesake(body):
+    constants = {"u": dense(32, 32) * 300, "w": dense(32, 32), "yes": np.array(True)}
+    case = Case(f"(float[8, 32] x) => (float[8, 32] y) {{ {body} }}", constants, [{"x": normal(8, 32)}])
+    actual = build(case, "sim", "int8", inputs=case.feeds).run(case.feeds[0])
+    assert cosine_loss(actual, case.expected(case.feeds[0])) < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_a_layer_that_the_model_quantizes_is_not_rounded_again(precision):
+    text = """(float[8, 32] x) => (float[8, 32] y) {
+        q = QuantizeLinear(x, steps, zeros)  d = DequantizeLinear(q, steps, zeros)
+        w = DequantizeLinear(codes, step)  y = MatMul(d, w)
+    }"""
+    x, codes = normal(8, 32), np.rint(normal(32, 32) * 20).astype(np.int8)
+    x[:, 0], codes[0] = 300 * x[:, 0], 0
+    constants = {"steps": np.abs(x).max(0) / 127, "zeros": np.zeros(32, np.int8), "codes": codes, "step": scalar(0.01)}
+    case = Case(text, constants, [{"x": x}])
+    assert_close(build(case, "sim", precision, inputs=case.feeds).run({"x": x}), case.expected({"x": x}), 2e-3)
+
+
+def test_a_matmul_of_integers_is_not_quantized():
+    text = "(int64[8, 32] x) => (float[8, 8] y) { c = Cast<to=1>(x)  a = MatMul(c, w)  y = Sin(a) }"
+    case = Case(text, {"w": dense(32, 8) / 20}, [{"x": np.arange(256).reshape(8, 32) * 19}])
+    assert_close(build(case, "sim", "int8", inputs=case.feeds).run(case.feeds[0]), case.expected(case.feeds[0]), 1e-3)
+
+
+def test_a_rule_does_not_spread_to_a_layer_with_the_same_input():
+    text = """(float[8, 32] x) => (float[8, 2, 16] q, float[8, 2, 16] k) {
+        [query] a = MatMul(x, u)  b = MatMul(x, w)  q = Reshape(a, heads)  k = Reshape(b, heads)
+    }"""
+    case = Case(text, {"u": dense(32, 32), "w": dense(32, 32), "heads": ints(8, 2, 16)}, [{"x": normal(8, 32)}])
+    engine = build(case, "sim", "fp32", "-precision.layers=query:int8", inputs=case.feeds)
+    assert sorted(precisions(engine)) == ["fp32", "int8"]
+    np.testing.assert_allclose(engine.run(case.feeds[0])["k"], case.expected(case.feeds[0])["k"], atol=1e-5)
+
+
 def test_only_layers_with_weights_are_calibrated():
     text = """(float[8, 8] x) => (float[8, 8] y) {
         c = CastLike(w, x)  t = Transpose(c)  [weighted] a = MatMul(x, t)  [mixed] y = MatMul(a, x)

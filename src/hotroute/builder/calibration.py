@@ -1,5 +1,6 @@
 """Measures a model's tensors on sample inputs, in float32 on ONNX Runtime."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ METHODS = ("mse", "max", "percentile")
 
 _KEEP_VALUES = ("Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 """These compute nothing, so their peaks decide nothing."""
+_PICK_VALUES = (*_KEEP_VALUES, "Cast", "Concat", "MaxPool", "Pad", "Relu", "Slice", "Split")
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 """Of their other inputs, these operators read only the shape or the type."""
 _DROPPED_BITS = 17
@@ -78,12 +80,7 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
 
 def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:
     """The magnitudes in the first input of each matmul and convolution with weights, by the node's name."""
-    varying = {declared.name for declared in model.inputs}
-    for node in model.proto.graph.node:
-        if not varying.isdisjoint(reads(node)[: _VALUES_READ.get(node.op_type)]):
-            varying.update(node.output)
-    layers = ((name, node) for name, node in named_nodes(model.proto.graph) if node.op_type in DOTS)
-    inputs = {name: node.input[0] for name, node in layers if node.input[1] not in varying}
+    inputs = _layer_inputs(model)
     probes = {f"{value}/hotroute/seen": value for value in inputs.values()}
     added = {value: [helper.make_node("Cast", [value], [p], to=TensorProto.FLOAT)] for p, value in probes.items()}
     run, counts = _probed(model, added, list(probes)), {value: np.zeros(_BINS, np.int64) for value in inputs.values()}
@@ -95,6 +92,19 @@ def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:
     edges = (np.arange(1, _BINS + 1, dtype=np.uint32) << _DROPPED_BITS).view(FLOAT32)
     seen = {value: Histogram(edges[count > 0], count[count > 0]) for value, count in counts.items() if count.any()}
     return {name: seen[value] for name, value in inputs.items() if value in seen}
+
+
+def _layer_inputs(model: Model) -> dict[str, str]:
+    """It leaves out a layer that the model quantizes itself, and one whose name is another's too."""
+    nodes, varying, rounded = named_nodes(model.proto.graph), {declared.name for declared in model.inputs}, set[str]()
+    for _, node in nodes:
+        if not varying.isdisjoint(reads(node)[: _VALUES_READ.get(node.op_type)]):
+            varying.update(node.output)
+        if node.op_type == "DequantizeLinear" or (node.op_type in _PICK_VALUES and rounded & set(node.input[:1])):
+            rounded.update(node.output)
+    uses = Counter(name for name, _ in nodes)
+    layers = ((name, *node.input[:2]) for name, node in nodes if node.op_type in DOTS and uses[name] == 1)
+    return {name: x for name, x, weight in layers if weight not in varying and not rounded >= {x, weight}}
 
 
 def _counted(values: Array) -> Array:

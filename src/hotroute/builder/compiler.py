@@ -101,7 +101,7 @@ class GpuCompiler:
 
         settings: dict[str, Any] = self._options.to_json()
         if (measured := self._layers.is_measured(route, layers)) or layers != Layers():
-            settings["layers"] = to_json(layers, measured)
+            settings["layers"] = to_json(layers, route, measured)
         if self._gpu and any(isinstance(step.call, Gemm) for program in programs for step in program.steps):
             settings["cublaslt"] = self._gpu.library_version()
         target = f"sm_{self._target.capability}"

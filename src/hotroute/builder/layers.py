@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from hotroute.builder import calibration
-from hotroute.core.errors import Error
+from hotroute.core.errors import Error, NeedsSamples
 from hotroute.core.knobs import Knob, Route, switch
 from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
 from hotroute.core.options import BuildOptions
@@ -64,10 +64,9 @@ class LayerChoice:
     def layers(self, route: Route) -> Layers:
         precisions = resolve(parse_rules(route[LAYERS]), self._nodes, PRECISION.values)
         if self._options.layers is not None:
-            earlier = from_json(self._options.layers)
             if "fp8" in (route[PRECISION], *precisions.values()):
                 self._require_hardware()
-            return replace(earlier, precisions={**earlier.precisions, **precisions})
+            return _recalled(self._options.layers, route, precisions)
         asked = {route[PRECISION], *precisions.values()}
         for precision in sorted(asked & LIMITS.keys()):
             self._require(precision)
@@ -100,8 +99,8 @@ class LayerChoice:
         if precision == "fp8":
             self._require_hardware()
         if precision not in self._offered:
-            own = ", or a model with QuantizeLinear and DequantizeLinear nodes" * (precision == "int8")
-            raise Error(f"{precision} needs real sample inputs to calibrate on (inputs=, or --inputs){own}")
+            own = "Without QuantizeLinear and DequantizeLinear nodes, " * (precision == "int8")
+            raise NeedsSamples(f"{own}{precision} needs real sample inputs to calibrate on")
 
     @cached_property
     def _peaks(self) -> dict[str, float]:
@@ -113,6 +112,20 @@ class LayerChoice:
         return calibration.histograms(self._model, self._options.inputs[::2])
 
 
+def _recalled(stored: Mapping[str, Any], route: Route, ruled: Mapping[str, str]) -> Layers:
+    """An earlier build's measurements, under a route that may be another."""
+    earlier = from_json(stored)
+    if route[PRECISION] not in LIMITS or not earlier.clips:
+        return replace(earlier, precisions=ruled)
+    # Only `-precision.keep` leaves a layer with a clip in fp16. They are stored the most sensitive first.
+    kept = [name for name, precision in earlier.precisions.items() if precision == "fp16" and name in earlier.clips]
+    too_few = isinstance(count := stored.get("keep"), int) and count < route[KEEP]
+    if too_few or stored.get("calibration", route[CALIBRATION]) != route[CALIBRATION]:
+        knob: Knob[Any] = KEEP if too_few else CALIBRATION
+        raise NeedsSamples(f"-{knob.name}={route[knob]} needs measuring again on sample inputs")
+    return replace(earlier, precisions=dict.fromkeys(kept[: route[KEEP]], "fp16") | dict(ruled))
+
+
 def _measures_ranges(route: Route, precisions: set[str]) -> bool:
     return route[MEASURE_RANGES] and bool(precisions - {"fp32", "tf32", "bf16"})
 
@@ -121,10 +134,11 @@ def was_measured(stored: Mapping[str, Any]) -> bool:
     return bool(stored.get("measured", stored.get("wide") or stored.get("clips")))
 
 
-def to_json(layers: Layers, measured: bool) -> dict[str, Any]:
+def to_json(layers: Layers, route: Route, measured: bool) -> dict[str, Any]:
     """What a plan keeps, so that it can be built again without the samples."""
     stored = {"precisions": dict(layers.precisions), "wide": sorted(layers.wide), "clips": dict(layers.clips)}
-    return stored | {"measured": measured}
+    fitted = {"keep": route[KEEP] * (route[PRECISION] in LIMITS), "calibration": route[CALIBRATION]}
+    return {**stored, **(fitted if layers.clips else {}), "measured": measured}
 
 
 def from_json(stored: Mapping[str, Any]) -> Layers:

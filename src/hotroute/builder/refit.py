@@ -49,7 +49,7 @@ def refitted(plan: Plan, model: Model, changed: Sequence[str], samples: Sequence
     layers = layer_choice.from_json(options.layers or {})
     if samples:
         layers = _measured_again(layers, model, replace(options, inputs=tuple(samples), layers=None), plan, route)
-        plan = replace(plan, settings={**plan.settings, "layers": layer_choice.to_json(layers, measured=True)})
+        plan = replace(plan, settings={**plan.settings, "layers": layer_choice.to_json(layers, route, measured=True)})
     try:
         return _repacked(plan, model, options, route, layers)
     except _Misfit as misfit:

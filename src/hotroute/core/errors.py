@@ -9,6 +9,17 @@ class Unsupported(Error):
     """A valid ONNX construct that has no GPU kernel."""
 
 
+class NeedsSamples(Error):
+    """A route that rests on measurements. Its `reason` suits an interface that takes samples another way, or none."""
+
+    @property
+    def reason(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"{self.reason}; give them with inputs=, or --inputs"
+
+
 def explained(failure: Error | OSError | MemoryError) -> str:
     """What a command says of a refusal, or of a disk or memory that ran out at some point that no refusal covers."""
     if isinstance(failure, MemoryError):

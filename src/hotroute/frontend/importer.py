@@ -139,7 +139,7 @@ class Importer:
         domain = domain_of(node.domain)
         opset = scope.opsets[domain]
         if (domain, node.op_type) == ("", "If"):
-            return _named(node, self._branch(node, inputs[0], scope))
+            return _named(node, self._branch(node, inputs[0], dataclasses.replace(scope, prefix=f"{name}/")))
         for x in inputs:
             if x is not None and not (isinstance(x, ir.Const) and x.dtype.kind not in "OSUc"):
                 reading.check_dtype(x.dtype)

@@ -75,7 +75,7 @@ class Types:
             self._needs[node] = self._need(node)
         seen_wide: set[Node] = set()
         for node in graph.nodes:  # afterwards, since a measured range does not spread as a constant's may
-            if self._precisions[node] == "fp16" and _is_seen_wide(node, seen_wide, graph.layers.wide):
+            if self._precisions[node] == "fp16" and self._is_seen_wide(node, seen_wide, graph.layers.wide):
                 seen_wide.add(node)
                 self._needs[node] |= _Need.RANGE
         self._unrounded: set[Node] = set()
@@ -142,6 +142,18 @@ class Types:
         if op in ("exp", "pow") or (op == "mul" and node.args[0] is node.args[1]) or self._has_epsilon(node):
             need |= _Need.STATISTIC
         return need
+
+    def _is_seen_wide(self, node: Node, known: set[Node], names: frozenset[str]) -> bool:
+        """Only ONNX's tensors are measured. What lies between, such as a norm's centred input, is inferred."""
+        if isinstance(node, ir.Input):
+            return node.name in names
+        if isinstance(node, ir.Attention):
+            return node.args[2] in known
+        if isinstance(node, VIEWS):
+            return node.args[0] in known
+        scales_back = is_map(node, "mul") and _Need.CODES in self._needs[node.args[0]]
+        follows = isinstance(node, ir.Stored) or is_map(node, "add", "sub", "cast") or scales_back
+        return (follows and not known.isdisjoint(node.args)) or not names.isdisjoint(node.origins)
 
     def _has_epsilon(self, node: Node) -> bool:
         """Whether `node` keeps a value off zero, by a number that float16 would round away."""
@@ -214,18 +226,6 @@ def _coordinates(graph: Graph) -> set[Node]:
 
 def _is_outer_product(node: Node) -> bool:
     return isinstance(node, ir.Matmul) and node.args[0].shape[-1] == 1
-
-
-def _is_seen_wide(node: Node, known: set[Node], names: frozenset[str]) -> bool:
-    """Only ONNX's tensors are measured. What lies between, such as a norm's centred input, is inferred."""
-    if isinstance(node, ir.Input):
-        return node.name in names
-    if isinstance(node, ir.Attention):
-        return node.args[2] in known
-    if isinstance(node, VIEWS):
-        return node.args[0] in known
-    follows = isinstance(node, ir.Stored) or is_map(node, "add", "sub", "cast")
-    return (follows and not known.isdisjoint(node.args)) or not names.isdisjoint(node.origins)
 
 
 def _fits_half(values: Array) -> bool:

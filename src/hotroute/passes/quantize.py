@@ -6,6 +6,7 @@ for each output column. The product is scaled back in the epilogue.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import VIEWS, Graph, Node
 from hotroute.ir.patterns import is_map, with_scalar
-from hotroute.passes.precision import precision_of
+from hotroute.passes.precision import Types, precision_of
 
 LIMITS = {"fp8": 448.0, "int8": 127.0}
 """The largest magnitude that each format holds."""
@@ -39,6 +40,7 @@ class _Coded:
 def quantize(graph: Graph, route: Route) -> Graph:
     inputs: dict[tuple[Node, str, float], _Coded] = {}
     scaled: set[Node] = set()
+    types = cache(lambda: Types(graph, route))
 
     def rule(node: Node, original: Node) -> Node | None:
         if isinstance(node, ir.View) and node.fill is None and node.args[0] in scaled:
@@ -51,7 +53,7 @@ def quantize(graph: Graph, route: Route) -> Graph:
         assert isinstance(weight, ir.Const)
         given = _as_given(x, weight.value) if precision == "int8" else None
         limit = max((graph.layers.clips.get(name, 0.0) for name in original.origins), default=0.0)
-        if given is None and not limit:
+        if given is None and (not limit or types().dot(original) == "fp32"):
             return None
         source, views = _under_views(x)
         if given is None:

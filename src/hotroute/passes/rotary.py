@@ -34,7 +34,7 @@ def fuse_rotary(graph: Graph, route: Route) -> Graph:
     if not route[FUSE_ROTARY]:
         return graph
     merging: dict[Node, list[_Heads]] = {}
-    for family in families(graph):
+    for family in families(graph, route):
         found = [heads for linear in family if (heads := _heads(linear, graph))]
         shapes = {(h.result.shape[0], *h.result.shape[2:]) for h in found}
         if any(heads.tables for heads in found) and len(shapes) == 1:

@@ -12,6 +12,7 @@ from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Graph, Node
 from hotroute.ir.patterns import constant, is_map
+from hotroute.passes.precision import precision_of
 
 MERGE_SIBLINGS = switch(
     "matmul.merge_siblings", True, "Run matmuls that read the same input, such as Q, K and V, as one."
@@ -51,11 +52,12 @@ class Linear:
         return np.zeros(self.width, self.weight.dtype) if self.bias is None else self.bias
 
 
-def families(graph: Graph) -> Iterator[list[Linear]]:
-    by_input: dict[Node, list[Linear]] = defaultdict(list)
+def families(graph: Graph, route: Route) -> Iterator[list[Linear]]:
+    """The matmuls that share an input and a precision."""
+    by_input: dict[tuple[Node, str], list[Linear]] = defaultdict(list)
     for node in graph.nodes:
         if linear := Linear.of(node, graph):
-            by_input[node.args[0]].append(linear)
+            by_input[node.args[0], precision_of(node, graph, route)].append(linear)
     return (family for family in by_input.values() if len(family) > 1)
 
 
@@ -64,7 +66,7 @@ def merge_siblings(graph: Graph, route: Route) -> Graph:
     if not route[MERGE_SIBLINGS]:
         return graph
     merging: dict[Node, list[Linear]] = {}
-    for family in families(graph):
+    for family in families(graph, route):
         plain = [
             linear
             for linear in family
@@ -95,7 +97,7 @@ def interleave_gates(graph: Graph, route: Route) -> Graph:
     if not route[FUSE_GATES]:
         return graph
     pairs: dict[Node, list[Linear]] = {}
-    for family in families(graph):
+    for family in families(graph, route):
         if len(family) == 2 and _downstream(family[0].matmul, graph) & _downstream(family[1].matmul, graph):
             pairs |= {linear.matmul: family for linear in family}
     merged: dict[Node, Node] = {}
