@@ -46,7 +46,7 @@ def test_dynamic_int8_matches_onnx_runtimes_own_quantizer(tmp_path, per_channel,
     from onnxruntime.quantization import quantize_dynamic
 
     quantize_dynamic(mlp(), tmp_path / "q.onnx", per_channel=per_channel, reduce_range=reduce_range)
-    theirs = hotroute.build(tmp_path / "q.onnx", device="cpu", precision="int8").run({"x": X})["y"]
+    (theirs,) = onnxruntime().InferenceSession(tmp_path / "q.onnx").run(None, {"x": X})
     ours = build(f"-precision=int8 -per_channel={per_channel} -reduce_range={reduce_range}").run({"x": X})["y"]
     assert relative_error(ours, theirs) < 1e-6
     assert relative_error(ours, mlp_answer()) > 1e-3
@@ -147,6 +147,19 @@ def test_calibration_clips_a_long_tail_if_that_lowers_the_error():
         return np.square(np.rint(x.clip(share * low, share * high) / step) * step - x).mean()
 
     assert error(1) < min(error(0.8), error(x.max() / high))
+
+
+def test_a_pruned_filter_keeps_its_bias():
+    weight, feed = normal(2, 3, 1, 1) * np.float32([1e-3, 0]).reshape(2, 1, 1, 1), {"x": normal(1, 3, 4, 4) * 100}
+    proto = model(
+        "(float[1, 3, 4, 4] x) => (float[1, 2, 4, 4] y) { y = Conv(x, w, b) }", w=weight, b=np.float32([0, 0.4])
+    )
+    np.testing.assert_allclose(build(STATIC, proto, inputs=[feed, feed]).run(feed)["y"][0, 1], 0.4, atol=0.01)
+
+
+def test_a_tensor_that_calibration_saw_only_as_zero_gets_a_warning(caplog):
+    build(STATIC, inputs=[{"x": np.zeros((1, 32), np.float32)}, FEEDS[0]])
+    assert "'x' is zero on all the calibration samples" in caplog.text
 
 
 def test_samples_that_are_not_finite_cannot_calibrate():

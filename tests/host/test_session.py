@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from hotroute import Error, host
 from hotroute.model import Model
@@ -82,3 +83,21 @@ def test_types_that_numpy_lacks_come_and_go_as_numbers(kind):
         "y": (x.dtype, [-1, 2, -3]),
         "x": (x.dtype, [1, -2, 3]),
     }
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = QuantizeLinear(x, step, middle)  d = DequantizeLinear(q, step, middle)  y = MatMul(d, w)",
+        "y = MatMul(x, w)",
+        "q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)  t = Transpose(d)  y = Add(t, w)",
+        "q = QuantizeLinear(x, step, middle)  p = MatMulInteger(q, codes, middle, zero)  y = Cast<to=1>(p)",
+    ],
+)
+def test_a_quantized_model_keeps_its_meaning(body):
+    """Left to itself, ONNX Runtime saturates products, rounds float inputs to int8, or refuses the graph."""
+    codes, feed = np.random.default_rng(0).integers(-127, 128, (64, 64), np.int8), {"x": normal(64, 64)}
+    constants = {"step": np.float32(0.025), "middle": np.uint8(128), "zero": np.int8(0), "codes": codes}
+    graph = f"(float[64, 64] x) => (float[64, 64] y) {{ w = DequantizeLinear(codes, step, zero)  {body} }}"
+    (expected,) = ReferenceEvaluator(model(graph, 21, **constants)).run(None, feed)
+    np.testing.assert_allclose(reference(graph, opset=21, **constants)(feed)["y"], expected, atol=1e-4)

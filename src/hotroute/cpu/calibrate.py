@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ from hotroute.model import Model
 _BINS = 2048
 _SHARES = np.geomspace(1, 1 / 16, 65)
 """The parts of a tensor's whole range that are tried."""
+
+_log = logging.getLogger("hotroute")
 
 
 def calibrate(model: Model, tensors: Sequence[str], samples: Sequence[Feed], progress: Progress) -> Ranges:
@@ -34,6 +37,8 @@ def calibrate(model: Model, tensors: Sequence[str], samples: Sequence[Feed], pro
         if not np.isfinite([low, high]).all():
             raise Error(f"Tensor {name!r} is not finite on the sample inputs, so it has no int8 range; use fp32")
         extremes[name] = low, high
+    if dead := [name for name in tensors if extremes[name] == (0, 0)]:
+        _log.warning("Tensor %r is zero on all the calibration samples, so its int8 range is a guess.", dead[0])
     counts = {name: np.zeros(_BINS, np.int64) for name in tensors}
     for name, array in values(1):
         counts[name] += _histogram(array, *extremes[name])

@@ -99,7 +99,7 @@ def _threads(route: Route) -> int:
 def _on_onnxruntime(model: Model, route: Route, threads: int, quantized: Quantized | None) -> _Opened:
     if quantized and quantized.recipe.static and route[GRAPH_OPT] in ("basic", "none"):
         raise Error(f"At -graph_opt={route[GRAPH_OPT]}, static int8 would be emulated in float32; use extended or all")
-    settings = Settings(threads, route[SPIN] and threads > 1, route[GRAPH_OPT])
+    settings = Settings(threads, route[SPIN] and threads > 1, route[GRAPH_OPT], saturating=quantized is not None)
     return _Opened(Session(model, settings), {"provider": "onnxruntime", "threads": threads}, settings)
 
 

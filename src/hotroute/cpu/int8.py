@@ -19,7 +19,7 @@ from hotroute.cpu.knobs import KEEP_SENSITIVE, PER_CHANNEL, PRECISION, PROVIDER,
 from hotroute.cpu.layers import Layer, find_layers, opset
 from hotroute.cpu.measurements import Measured, Measurements
 from hotroute.cpu.quantize import Recipe
-from hotroute.host import Inputs, reference
+from hotroute.host import Inputs, Session, Settings
 from hotroute.model import Model
 from hotroute.model.wiring import named_nodes
 
@@ -45,7 +45,7 @@ class Int8:
 
     @cached_property
     def measurements(self) -> Measurements:
-        return Measurements(self._model, self._layers, self._inputs, self._options.inputs)
+        return Measurements(self._model, self._layers, self._inputs, self._options)
 
     def is_static(self, route: Route) -> bool:
         if route[RANGES] == "auto":
@@ -141,6 +141,7 @@ class Int8:
 def saturates() -> bool:
     """Whether this processor's int8 matmul clips sums of two products to 16 bits, as x86 without VNNI does."""
     graph = "g (uint8[4, 16] x, int8[16, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
-    run = reference(Model.open(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 11]> {graph}')))
-    sums = run({"x": np.full((4, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)})["y"]
+    model = Model.open(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 11]> {graph}'))
+    session = Session(model, Settings(saturating=True))
+    sums = session.run({"x": np.full((4, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)})["y"]
     return bool((sums != 16 * 255 * 127).any())

@@ -12,7 +12,8 @@ from functools import cached_property
 import onnx
 
 from hotroute.core.engine import Progress
-from hotroute.core.errors import Error
+from hotroute.core.errors import Error, NeedsSamples
+from hotroute.core.options import BuildOptions
 from hotroute.core.tensors import Feed
 from hotroute.cpu import quantize
 from hotroute.cpu.calibrate import calibrate
@@ -62,10 +63,14 @@ class Measured:
 
 
 class Measurements:
-    """Only the even-numbered samples are used, so that the accuracy gate also scores inputs that these never saw."""
+    """Only the even-numbered samples are used, so that the accuracy gate also scores inputs that these never saw.
 
-    def __init__(self, model: Model, layers: tuple[Layer, ...], inputs: Inputs, feeds: Sequence[Feed]) -> None:
-        self._model, self._layers, self._inputs, self._feeds = model, layers, inputs, feeds
+    With an earlier build's `options.layers`, what that build measured stands, and samples only fill its gaps.
+    """
+
+    def __init__(self, model: Model, layers: tuple[Layer, ...], inputs: Inputs, options: BuildOptions) -> None:
+        self._model, self._layers, self._inputs, self._feeds = model, layers, inputs, options.inputs
+        self._afresh = bool(options.inputs) and options.layers is None
         self._ranges: Ranges = {}
         self._rankings: dict[Recipe, list[str]] = {}
 
@@ -77,29 +82,33 @@ class Measurements:
     def ranges(self, progress: Progress) -> Ranges:
         if not self._ranges:
             tensors = quantize.activations(self._model, self._layers)
-            if self._feeds:
-                self._ranges = calibrate(self._model, tensors, self._samples, progress)
-            elif (stored := Measured.read_from(self._model).ranges).keys() >= set(tensors):
-                self._ranges = stored
+            if not (missing := [tensor for tensor in tensors if tensor not in self._stored.ranges]):
+                self._ranges = self._stored.ranges
+            elif self._feeds:
+                self._ranges = {**self._stored.ranges, **calibrate(self._model, missing, self._samples, progress)}
             else:
-                raise Error("Static int8 is calibrated on real sample inputs, and there are none; give inputs=")
+                raise NeedsSamples("Static int8 is calibrated on real sample inputs, and there are none")
         return self._ranges
 
     def ranking(self, recipe: Recipe, progress: Progress) -> list[str]:
         """The names of the recipe's layers, the most sensitive first."""
         if recipe not in self._rankings:
-            if self._feeds:
+            if set(self._stored.ranking) == {layer.name for layer in recipe.layers}:
+                self._rankings[recipe] = list(self._stored.ranking)
+            elif self._feeds:
                 ranges = self.ranges(progress) if recipe.static else {}
                 self._rankings[recipe] = rank(self._model, recipe, ranges, self._samples[:_RANKING_SAMPLES], progress)
-            elif set(stored := Measured.read_from(self._model).ranking) == {layer.name for layer in recipe.layers}:
-                self._rankings[recipe] = list(stored)
             else:
-                raise Error("-keep_sensitive measures layers on real sample inputs, and there are none; give inputs=")
+                raise NeedsSamples("-keep_sensitive measures layers on real sample inputs, and there are none")
         return self._rankings[recipe]
 
     @cached_property
+    def _stored(self) -> Measured:
+        return Measured() if self._afresh else Measured.read_from(self._model)
+
+    @cached_property
     def _samples(self) -> list[Feed]:
-        if not self.can_be_checked:
+        if self._afresh and not self.can_be_checked:
             _log.warning("int8 is fitted to the only sample input, so none is left to check it on; give several.")
         checked = map(self._inputs.check, self._feeds[::2])
         return [{d.name: feed[d.name].astype(d.dtype, copy=False) for d in self._model.inputs} for feed in checked]

@@ -186,7 +186,7 @@ class _Writer:
             # The bias is added to the integer sums, so a channel with tiny weights needs a scale at which it fits.
             x_scale, _ = self._grid(self._range_of[x])
             least = np.abs(layer.bias) / (x_scale * np.float32(_LARGEST_BIAS))
-            scales = np.maximum(scales, least if scales.ndim else least.max())
+            scales = self._scales(layer.weight, axis=0, least=least if scales.ndim else least.max())
             bias = self.constant(f"{here}/b", np.rint(layer.bias / (x_scale * scales)).astype(np.int32))
             operands.append(self._widening([bias, self.constant(f"{bias}/scale", x_scale * scales)], axis=0))
         operands.insert(0, self._widening(self._weight(f"{here}/w", layer.weight, scales, axis=0), axis=0))
@@ -194,10 +194,11 @@ class _Writer:
         convolution.input[:] = [x, *(operand.output[0] for operand in operands)]
         return [*operands, convolution]
 
-    def _scales(self, weight: Array, axis: int) -> Array:
+    def _scales(self, weight: Array, axis: int, least: Array | float = 0) -> Array:
         """Symmetric: one for each index along `axis`, or one in all."""
         others = tuple(other for other in range(weight.ndim) if other != axis or not self._recipe.per_channel)
-        return _usable(np.abs(weight).max(axis=others) / np.float32(64 if self._recipe.reduce_range else 127))
+        steps = np.abs(weight).max(axis=others) / np.float32(64 if self._recipe.reduce_range else 127)
+        return _usable(np.maximum(steps, least))
 
     def _weight(self, name: str, weight: Array, scales: Array, axis: int) -> list[str]:
         """The names of the int8 values, their scales and their zero points."""

@@ -19,7 +19,7 @@ _NO_LAYER = -1
 
 def rank(model: Model, recipe: Recipe, ranges: Ranges, samples: Sequence[Feed], progress: Progress) -> list[str]:
     """The names of the recipe's layers, the most sensitive first. It costs one run for each layer and sample."""
-    session = Session(switchable(model, recipe, ranges), Settings())
+    session = Session(switchable(model, recipe, ranges), Settings(saturating=True))
 
     def outputs(position: int) -> list[Feed]:
         return [session.run({**feed, SWITCH: np.array(position, np.int64)}) for feed in samples]

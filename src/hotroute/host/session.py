@@ -52,6 +52,8 @@ class Settings:
     graph_level: str = "all"
     in_order: bool = False
     """Runs each node as soon as it can, earliest in the file first. Otherwise a side branch may wait to the end."""
+    saturating: bool = field(default=False, repr=False)
+    """Allows the faster 8-bit kernels of x86 without VNNI, which clip each sum of two products to 16 bits."""
 
 
 class Session:
@@ -123,6 +125,9 @@ def _options(settings: Settings) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spin)))
     # Otherwise an idle session keeps its cores busy after each run, and slows whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(not settings.saturating)))
+    # Otherwise a matmul of quantized weights has its float input rounded to int8 as well.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     # Versions that lack this entry ignore it, and copy the weights.
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     return options
@@ -152,6 +157,17 @@ def _lend_weights(weights: Mapping[str, Array], proto: onnx.ModelProto, options:
 
 def _open(proto: onnx.ModelProto, options: Any) -> Any:
     try:
+        return _load(proto, options)
+    except Error:
+        if all(node.op_type != "DequantizeLinear" for node in proto.graph.node):
+            raise
+    # Its fusions of Q/DQ nodes make some valid graphs invalid, as with int8 before a Transpose in opset 21.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return _load(proto, options)
+
+
+def _load(proto: onnx.ModelProto, options: Any) -> Any:
+    try:
         return onnxruntime().InferenceSession(
             proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
         )
@@ -163,7 +179,7 @@ def _open(proto: onnx.ModelProto, options: Any) -> Any:
             absent = "".join(f"; {why_missing(key)}" for key in all_wanted(proto) if key.name in str(error))
             raise Error(f"ONNX Runtime cannot load the model: {_reason(error)}{absent}") from error
         proto.ir_version = int(newest[1])
-    return _open(proto, options)
+    return _load(proto, options)
 
 
 def _reason(error: Exception) -> str:
