@@ -56,7 +56,7 @@ def test_a_gpu_plan_runs_on_the_cpu_only_when_asked(tmp_path, no_gpu):
         replace(read_plan(path), device="cuda", target="sm_90", route="-precision=fp16", settings=settings), path
     )
     np.testing.assert_allclose(hotroute.load(path, device="cpu").run({"x": X})["y"], X @ W, atol=1e-4)
-    with pytest.raises(Error, match=r'device="cpu".*No NVIDIA driver'):
+    with pytest.raises(Error, match=r"cpu and sim need no GPU.*No NVIDIA driver"):
         hotroute.load(path)
 
 

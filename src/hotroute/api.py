@@ -124,6 +124,8 @@ def rebuild(
     ranges are measured again.
     """
     plan, device = read_plan(path), resolve_device(device, target)
+    if plan.route and (plan.device == "cpu") != (device == "cpu"):
+        _log.warning("The plan's route '%s' is left out: a GPU and the CPU have different knobs.", plan.route)
     return _build_again(plan, device, target, route, weights, inputs, timing_cache, progress, measure=True)
 
 

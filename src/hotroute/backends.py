@@ -58,7 +58,7 @@ def require_gpu(device: str) -> int:
     try:
         _find_gpu(ordinal)
     except Error as cause:
-        raise Error(f'Cannot use {device} (device="cpu" needs no GPU). {cause}') from cause
+        raise Error(f"Cannot use {device}; the devices cpu and sim need no GPU. {cause}") from cause
     return ordinal
 
 

@@ -102,3 +102,23 @@ def test_a_function_without_a_name_inherits_only_its_own_threshold_and_journal(o
     assert recalled(record, own, None) == (own, 0.25)
     assert recalled(record, other, None) == (other, None)
     assert identity(own) != identity(other)
+
+
+@pytest.mark.parametrize(("built", "asked"), [("sim", "cpu"), ("cpu", "sim")])
+def test_a_plan_is_not_passed_on_a_device_that_would_drop_its_route(built, asked, caplog):
+    hotroute.build(model(), built, "int8", inputs=SAMPLES, target="sm_90" if built == "sim" else None).save("a.plan")
+    with pytest.raises(hotroute.Error, match="without its route"):
+        hotroute.check("a.plan", SAMPLES, asked)
+    hotroute.rebuild("a.plan", asked)
+    assert "'-precision=int8' is left out" in caplog.text
+
+
+def test_the_search_for_a_fault_keeps_a_cpu_plans_own_ranges():
+    """Measuring again on these samples would mend the second layer too."""
+    source = model("p = MatMul(x, w)  t = Transpose(w)  q = MatMul(p, t)  y = MatMul(q, w)")
+    faint = [{"x": sample["x"] / 5} for sample in SAMPLES]
+    hotroute.build(source, "cpu", "int8", inputs=faint, route="-ranges=static").save("a.plan")
+    departure = hotroute.check("a.plan", SAMPLES, threshold=0.1).departure
+    hotroute.rebuild("a.plan", "cpu", route=departure.route).save("b.plan")
+    again = hotroute.check("b.plan", SAMPLES, threshold=0.1)
+    assert (departure.passes_with_rule, departure.loss_with_rule) == (False, again.losses["y"])

@@ -1,5 +1,6 @@
 """Compares a plan with its own model in float32, and looks for the layer where the two part."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from hotroute.api import load
+from hotroute.api import device_for, load
 from hotroute.backends import knob_set, open_compiler, parse_device
 from hotroute.core.engine import Engine, Progress
 from hotroute.core.errors import Error
@@ -23,6 +24,8 @@ from hotroute.plan.file import read_plan
 from hotroute.search.gate import Gate, MetricLike, recalled
 
 _WEIGHTED = ("MatMul", "Gemm", "Conv")
+
+_log = logging.getLogger("hotroute")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,10 @@ def check(
     only by its name, and must be given again.
     """
     opened = read_plan(plan)
+    device = device_for(opened, parse_device(device))
+    if (device == "cpu") != (opened.device == "cpu"):
+        own = "cpu" if opened.device == "cpu" else "cuda or sim"
+        raise Error(f"On {device}, the plan's model would run without its route, which shows nothing; check on {own}")
     options = BuildOptions.from_json(opened.settings)
     metric, threshold = recalled(options.gate, metric, threshold)
     engine, model = load(plan, device), Model.from_source(opened.source)
@@ -72,7 +79,11 @@ def check(
         raise Error("There is nothing to check on; give sample inputs")
     gate = Gate(list(map(reference(model), feeds)), metric, threshold)
     verdict = gate.judge([engine.run(feed) for feed in feeds])
-    departure = None if verdict.passed else _Search(model, engine, device, options, feeds, progress).departure(gate)
+    try:
+        departure = None if verdict.passed else _Search(model, engine, device, options, feeds, progress).departure(gate)
+    except Error as failure:
+        departure = None
+        _log.warning("The layer at fault cannot be sought. %s", failure)
     return Checked(verdict.passed, gate.name, gate.threshold, dict(verdict.losses), verdict.complaint, departure)
 
 
@@ -87,7 +98,6 @@ class _Search:
         progress: Progress | None,
     ) -> None:
         self._model, self._described, self._feeds, self._progress = model, engine.describe(), feeds, progress
-        device = parse_device(self._described["device"] if device == "auto" else device)
         # The samples give the shapes. They must not be measured, which could mend the fault that is being sought.
         self._options = BuildOptions(device, inputs=tuple(feeds), layers=options.layers or {})
         self._knobs = knob_set(device)
