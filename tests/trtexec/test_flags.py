@@ -130,3 +130,17 @@ def test_a_recorded_command_line_means_the_same_elsewhere(tmp_path, monkeypatch,
     copy = Arguments.parse(list(original.words()), flags.GROUPS)
     assert (copy[flags.ONNX], copy[flags.FP16], copy[flags.CACHE]) == (original[flags.ONNX], True, None)
     assert copy.blocks(flags.PAIR)[0][flags.INPUTS] == original.blocks(flags.PAIR)[0][flags.INPUTS]
+
+
+def test_an_older_spelling_means_the_newer_flag():
+    lines = (["--workspace=64", "--buildOnly"], ["--memPoolSize=workspace:64", "--skipInference"])
+    older, newer = (list(Arguments.parse(words, flags.GROUPS).words()) for words in lines)
+    assert older == newer
+
+
+def test_auxiliary_streams_set_the_knob(folder):
+    assert "-launch.streams=3" in folder.run("--maxAuxStreams=2 --skipInference", device="sim").out
+
+
+def test_a_route_that_needs_samples_names_the_flag(folder):
+    assert "give them with --loadInputs" in folder.run("--int8 --setBuildRoute=-ranges=static").err

@@ -25,6 +25,8 @@ class Flag(Generic[T]):
     default: T
     help: str
     claims: tuple[Flag[Any], ...] = ()
+    means: str = ""
+    """The word that it stands for, with `{}` for its value."""
 
     def __str__(self) -> str:
         return self.usage.partition("=")[0].removesuffix("[")
@@ -47,6 +49,9 @@ class Group:
     def numbered(self, usage: str, claims: Sequence[Flag[Any]], help: str) -> Flag[int]:
         self.flags.append(Flag(usage, values.whole(0), 0, help, tuple(claims)))
         return self.flags[-1]
+
+    def alias(self, usage: str, means: str) -> None:
+        self.flags.append(Flag(usage, str, "", means.format(usage.partition("=")[2]), means=means))
 
     def refuse(self, names: str, reason: str, unless: str | None = None) -> None:
         """Flags that are known, and refused with any value but `unless`."""
@@ -115,9 +120,12 @@ class Arguments:
         while rest:
             name, _, text = (word := rest.popleft()).partition("=")
             if (flag := known.get(name)) is None:
-                close = difflib.get_close_matches(name, known, n=1)
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 hint = f"; did you mean {known[close[0]].usage}?" if close else ""
                 raise Error(f"Unknown option: {name} {text}".rstrip() + hint)
+            if flag.means:
+                rest.appendleft(flag.means.format(text))
+                continue
             if not flag.claims:
                 parsed._set(flag, word)
                 continue

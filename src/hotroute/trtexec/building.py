@@ -15,6 +15,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.core.raw import type_name
 from hotroute.core.tensors import FLOAT16, is_float
 from hotroute.model import Declared, Model
+from hotroute.plan.program import MOST_STREAMS
 from hotroute.trtexec import flags
 from hotroute.trtexec.arguments import Arguments, Flag
 from hotroute.trtexec.log import log
@@ -88,11 +89,14 @@ def _asked(arguments: Arguments, device: str) -> Iterator[tuple[Flag[Any], str, 
     if layers := arguments[flags.LAYER_PRECISIONS]:
         yield flags.LAYER_PRECISIONS, LAYERS.name, format_rules(Rule(*item) for item in layers.items())
     if device == "cpu":
-        for unused in (flag for flag in (flags.LEVEL, flags.SOURCES, flags.SPARSITY) if flag in arguments):
+        for_gpus = flags.LEVEL, flags.SOURCES, flags.SPARSITY, flags.AUX_STREAMS
+        for unused in (flag for flag in for_gpus if flag in arguments):
             log.warning("%s has no effect: cpu has no tactics", unused)
         return
     if flags.LEVEL in arguments:
         yield flags.LEVEL, "tactic.budget", TACTIC_BUDGETS[arguments[flags.LEVEL]]
+    if flags.AUX_STREAMS in arguments:
+        yield flags.AUX_STREAMS, "launch.streams", min(arguments[flags.AUX_STREAMS] + 1, MOST_STREAMS)
     if arguments[flags.SPARSITY] == "disable":
         yield flags.SPARSITY, "matmul.sparse", "off"
     for source, allowed in (arguments[flags.SOURCES] or {}).items():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import hotroute
 from hotroute.backends import knob_set, resolve_device
-from hotroute.core.errors import Error, explained
+from hotroute.core.errors import Error, NeedsSamples, explained
 from hotroute.core.knobs import KnobSet
 from hotroute.plugins import load_library
 from hotroute.trtexec import flags, rules
@@ -58,6 +58,8 @@ def _dispatch(words: Sequence[str]) -> bool:
         passed = True
     except BrokenPipeError:
         raise
+    except NeedsSamples as need:
+        log.error("%s; give them with %s", need.reason, flags.INPUTS)
     except (Error, OSError, MemoryError) as failure:
         log.error("%s", explained(failure))
     except KeyboardInterrupt:

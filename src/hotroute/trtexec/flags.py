@@ -69,6 +69,7 @@ LEVEL = BUILD.value(
 POOLS = BUILD.value("--memPoolSize=POOL:SIZE,...", named(values.size), None, "workspace:SIZE limits cuBLASLt's memory")
 SOURCES = BUILD.value("--tacticSources=+A,-B", values.tactic_sources, None, "With -CUBLAS_LT, cuBLASLt is not used")
 SPARSITY = BUILD.value("--sparsity=MODE", values.sparsity, None, "enable (the default) or disable the 2:4 tactic")
+AUX_STREAMS = BUILD.value("--maxAuxStreams=N", whole(0), 0, "Runs independent layers on up to N more streams")
 TIMING_CACHE = BUILD.value("--timingCacheFile=FILE", path, None, "Reads and extends this cache of tactic timings")
 NO_CACHE = BUILD.switch("--noBuilderCache", "Times every tactic afresh")
 STRIP = BUILD.switch("--stripWeights", "Saves the plan without its weights, to be refitted with the same ones")
@@ -129,6 +130,10 @@ CACHE = TUNING.value(
 CONTINUE = TUNING.switch("--continue", "Resumes the sweep in the tuning cache")
 SAVE_ALL = TUNING.switch("--saveAllEngines", "Keeps the engine of trial N as <saveEngine>.iter<N>")
 
+OLDER = Group("Older spellings")
+OLDER.alias("--workspace=MIB", "--memPoolSize=workspace:{}")
+OLDER.alias("--buildOnly", "--skipInference")
+
 INERT = Group("Accepted with a warning, and without effect")
 INERT.switch("--useCudaGraph", "a GPU engine always replays a CUDA graph")
 INERT.switch("--noDataTransfers", "transfers are left out unless --includeDataTransfers is given")
@@ -138,6 +143,13 @@ INERT.switch("--stronglyTyped", "the model's types are kept unless a flag or rou
 INERT.value("--precisionConstraints=MODE", choice("none", "obey", "prefer"), None, "--layerPrecisions is always obeyed")
 for _usage in ("--useSpinWait", "--noSpinWait"):
     INERT.switch(_usage, "the driver chooses how to wait for the GPU")
+INERT.switch("--explicitBatch", "the batch is always an axis of the model")
+INERT.switch("--versionCompatible", "plans always open in later versions")
+INERT.switch("--directIO", "inputs and outputs are always plain row-major tensors")
+INERT.switch("--noCompilationCache", "a plan and a timing cache never hold the cache of compiled kernels")
+INERT.value("--preview=FEATURES", str, "", "there are no preview features")
+for _usage in ("--avgTiming=N", "--minTiming=N"):
+    INERT.value(_usage, whole(1), 1, "every tactic is timed equally often")
 NO_GRAPH = INERT.switch("--noCudaGraph", "only a GPU uses CUDA graphs, and there this flag is refused")
 
 REFUSED = Group("Refused")
@@ -145,6 +157,9 @@ NO_DLA = "there is no DLA backend; build for cuda or cpu"
 REFUSED.refuse("--useDLACore", NO_DLA, unless="-1")
 REFUSED.refuse("--allowGPUFallback --buildDLAStandalone", NO_DLA)
 REFUSED.refuse("--safe --restricted", "there is no safety-certified runtime")
+REFUSED.refuse("--hardwareCompatibilityLevel", "a plan is for one architecture; use `hotroute rebuild`", unless="none")
+REFUSED.refuse("--allowWeightStreaming --weightStreamingBudget", "weights are never streamed")
+REFUSED.refuse("--batch --maxBatch", "there is no implicit batch; use --shapes")
 REFUSED.refuse("--int4", "there are no int4 kernels")
 REFUSED.refuse("--layerOutputTypes", "a layer's output type follows from its precision; use --layerPrecisions")
 REFUSED.refuse(
@@ -152,5 +167,5 @@ REFUSED.refuse(
     "calibration caches are not read; give samples with --loadInputs",
 )
 
-GROUPS = (GENERAL, BUILD, REFITTING, INFERENCE, ACCURACY, TUNING, INERT, REFUSED)
+GROUPS = (GENERAL, BUILD, REFITTING, INFERENCE, ACCURACY, TUNING, OLDER, INERT, REFUSED)
 WRITTEN = (SAVE_ENGINE, TIMING_CACHE, CACHE, EXPORT_LAYERS, EXPORT_TIMES, EXPORT_OUTPUT, EXPORT_PROFILE)
