@@ -83,6 +83,7 @@ def test_json_forms_match_the_python_api(cli, plan):
         (("run", MODEL), "not a hotroute plan"),
         (("run", "net.plan"), "--inputs"),
         (("run", "net.plan", "--inputs", "in.npz", "-o", "in.npz"), "would replace"),
+        (("run", "net.plan", "--inputs", "in.npz", "-o", "out.npy"), "name it .npz"),
         (("inspect", "absent.plan"), "absent.plan"),
     ],
 )

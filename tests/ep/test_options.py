@@ -92,6 +92,7 @@ def test_a_journal_gives_its_fastest_passing_route():
         ({"device_id": 1}, "leave out one of them"),
         ({"hotroute_route": "-nonsense=1"}, "Unknown knob"),
         ({"hotroute_journal": "missing.jsonl"}, "Cannot read the journal"),
+        ({"device": "sim", "hotroute_route": "-precision=fp8"}, "A session has none for the route"),
         ({"trt_tactic_sources": "+CUDNN"}, "the only library in use"),
         ({"trt_engine_cache_prefix": "../x"}, "must not hold a '/'"),
         ({"user_compute_stream": 64}, "add the provider HotrouteCudaExecutionProvider"),

@@ -79,6 +79,8 @@ def read_weights(path: Path) -> Path | Feed:
 def write(path: Path, arrays: Feed) -> None:
     """Writes an .npz file. `numpy.savez` would take an output called `file` for its own argument."""
     require_tensors(arrays, "an .npz file cannot hold it")
+    if path.suffix.lower() == ".npy":
+        raise Error(f"Outputs are written as an .npz archive, which {path} would hide; name it .npz")
     with replace_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

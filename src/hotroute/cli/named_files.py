@@ -52,7 +52,7 @@ def read_raw_file(file: Path, tensor: Declared) -> Array:
         axes = "SHAPE" if tensor.shape is None else "x".join(str(size or "N") for size in tensor.shape)
         raise Error(
             f"The raw file {file} does not say its shape, and {tensor.name!r} ({tensor.dtype}) may have several; "
-            f"put the sizes in its name, as {file.stem}.{axes}{file.suffix}, or save it with numpy.save"
+            f"name it {file.stem}.{axes}{file.suffix} with the real sizes filled in, or save it with numpy.save"
         )
     return read_raw(file, tensor.name, tensor.dtype, least)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from hotroute.api import open_plan, rebuild, refit
 from hotroute.backends import open_compiler
 from hotroute.core.engine import Engine
-from hotroute.core.errors import Error
+from hotroute.core.errors import Error, NeedsSamples
 from hotroute.core.options import BuildOptions, Profile
 from hotroute.cuda.probe import gpus
 from hotroute.ep.abi import Log
@@ -36,11 +36,16 @@ def build_engine(model: Model, profiles: Sequence[Profile], options: Options, lo
         layers={"clips": options.clips} if options.int8_on_gpu else None,
         timing_cache=options.timing_cache and timing_file(options.timing_cache),
     )
+    route = options.route_for(model)
     with _ONE_BUILD if options.sequential else nullcontext():
         start = time.perf_counter()
-        engine = open_compiler(model, settings).build(
-            route := options.route_for(model), report if options.detailed_log else None
-        )
+        try:
+            engine = open_compiler(model, settings).build(route, report if options.detailed_log else None)
+        except NeedsSamples as need:
+            raise Error(
+                f"{need.reason}. A session has none for the route '{route}'; choose another, or make a plan with "
+                "`hotroute tune` and wrap it in an EPContext model"
+            ) from None
     seconds = time.perf_counter() - start
     log.info(f"Built an engine for {options.device} in {seconds:.1f} s, by the route '{route}'")
     for number, step in enumerate(engine.describe()["steps"] if options.detailed_log else ()):
