@@ -5,8 +5,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
-import pytest
-
 from hotroute.core.tensors import FLOAT16
 from hotroute.cuda import cusparselt
 from hotroute.plan.program import Gemm, Matrix, Pointer
@@ -15,30 +13,12 @@ MATRICES = (Matrix(Pointer(0), FLOAT16, 64, 1), Matrix(Pointer(1), FLOAT16, 1, 6
 GEMM = Gemm(16, 32, 64, *MATRICES, None, Pointer(3), "none", False, Pointer(4), 0, b"", sparse=True)
 
 
-@pytest.fixture
-def calls():
-    return Counter()
-
-
-@pytest.fixture
-def handle(monkeypatch, calls):
-    def call(name, *arguments):
-        calls[name] += 1
-        if name == "MatmulAlgGetAttribute":
-            arguments[3]._obj.value = 5
-
-    monkeypatch.setattr(cusparselt, "_call", call)
+def test_a_plan_is_shared_only_by_calls_that_it_describes(monkeypatch):
+    calls = Counter()
+    monkeypatch.setattr(cusparselt, "_call", lambda name, *_: calls.update([name]))
     monkeypatch.setattr(cusparselt, "_library", lambda: Anything())
     monkeypatch.setattr(cusparselt, "_Compressed", Anything)
-    return cusparselt.Handle(SimpleNamespace(current=nullcontext, own=lambda *_: None))
-
-
-def test_listing_the_algorithms_starts_one_selection(handle, calls):
-    assert len(set(cusparselt.Problem(handle, GEMM, lambda _: 4096, {}).algorithms(16))) == 5
-    assert (calls["MatmulAlgSelectionInit"], calls["MatmulPlanInit"]) == (1, 5)
-
-
-def test_a_plan_is_shared_only_by_calls_that_it_describes(handle, calls):
+    handle = cusparselt.Handle(SimpleNamespace(current=nullcontext, own=lambda *_: None))
     kept = []
 
     def new_plans(**changes):

@@ -113,7 +113,7 @@ class Handle(_Opaque):
         return _Opaque(self.context, make, destroy, self, *arguments)
 
     def plan(self, key: Hashable, make: Callable[[], _Opaque]) -> _Opaque:
-        """Version 0.8 takes half a second to start a plan's selection of an algorithm, even one just like the last."""
+        """Version 0.8 takes about half a second to make a plan, even one just like the last."""
         with self._lock:
             if (found := self._plans.get(key)) is None:
                 found = self._plans[key] = make()
@@ -180,8 +180,7 @@ class Problem:
         if len(types) > 1 or gemm.a.dtype not in _DATA_TYPES or not plain or not aligned:
             raise Refused("its types or layouts do not suit cuSPARSELt")
         pitches = (evaluate(size, sizes) for size in (gemm.a.row_stride, gemm.b.column_stride, gemm.out.row_stride))
-        room = self._workspace_bytes
-        self._facts = m, n, k, *pitches, gemm.a.dtype, gemm.activation, gemm.bias and locate(gemm.bias), room
+        self._facts = m, n, k, *pitches, gemm.a.dtype, gemm.activation, gemm.bias and locate(gemm.bias)
         """All that a plan is made from, but for its algorithm."""
 
         def matrix(kind: str, rows: int, columns: int, pitch: Any, *rest: int) -> _Opaque:
@@ -204,11 +203,10 @@ class Problem:
         """The first `limit` of the library's configurations, which are in no order of merit."""
         count, found = c_int(), []
         with self._handle.context.current():
-            selection = self._selection()  # One serves for all, since none of these plans is kept.
-            _call("MatmulAlgGetAttribute", self._handle, selection, _CONFIG_COUNT, byref(count), 4)
+            _call("MatmulAlgGetAttribute", self._handle, self._selection(), _CONFIG_COUNT, byref(count), 4)
             for number in range(min(count.value, limit, _USABLE_CONFIGS)):
                 try:
-                    self._plan(selection, algorithm := number.to_bytes(64, "little"))
+                    self._plan(algorithm := number.to_bytes(64, "little"))
                 except Refused:
                     continue
                 found.append(algorithm)
@@ -217,9 +215,9 @@ class Problem:
     def prepare(self) -> Callable[[int], None]:
         """The call. The weights must be in place."""
         gemm, locate, context = self._gemm, self._locate, self._handle.context
-        layout, algorithm = (self._shape, gemm.b.column_stride, gemm.b.dtype), gemm.algorithm
+        layout = self._shape, gemm.b.column_stride, gemm.b.dtype
         with context.current():
-            plan = self._handle.plan((self._facts, algorithm), lambda: self._plan(self._selection(), algorithm))
+            plan = self._plan(gemm.algorithm)
             compressed = self._handle.compressed(locate(gemm.b.base), layout, self._weights)
         beta = _ZERO if gemm.addend is None else _ONE
         addresses = [locate(matrix.base) for matrix in (gemm.addend or gemm.out, gemm.out)]
@@ -238,10 +236,14 @@ class Problem:
             "MatmulAlgSelectionInit", "MatmulAlgSelectionDestroy", self._operation, _DEFAULT_ALGORITHM
         )
 
-    def _plan(self, selection: _Opaque, algorithm: bytes) -> _Opaque:
-        if algorithm:
-            self._set("MatmulAlg", selection, _CONFIG_ID, c_int(int.from_bytes(algorithm[:4], "little")))
-        plan, needed = self._handle.make("MatmulPlanInit", "MatmulPlanDestroy", self._operation, selection), c_size_t()
+    def _plan(self, algorithm: bytes) -> _Opaque:
+        def make() -> _Opaque:
+            selection = self._selection()  # This is the slow part, but version 0.8 crashes if two plans share one.
+            if algorithm:
+                self._set("MatmulAlg", selection, _CONFIG_ID, c_int(int.from_bytes(algorithm[:4], "little")))
+            return self._handle.make("MatmulPlanInit", "MatmulPlanDestroy", self._operation, selection)
+
+        plan, needed = self._handle.plan((self._facts, algorithm), make), c_size_t()
         _call("MatmulGetWorkspace", self._handle, plan, byref(needed))
         if needed.value > self._workspace_bytes:
             raise Refused(f"cuSPARSELt wants a workspace of {needed.value:,} bytes")
