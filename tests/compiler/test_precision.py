@@ -226,7 +226,8 @@ def test_a_rebuild_measures_again_on_the_samples_that_it_is_given(tmp_path):
         ("-precision=int8 -precision.keep=4", "-precision.keep=0", ["int8"] * 3),
         ("-precision.layers=up:int8", "-precision.layers=", ["fp32"] * 3),
         ("-precision=int8", "-precision.keep=1", None),
-        ("-precision=int8", "-precision.calibration=max", None),
+        ("-precision=int8 -precision.layers=up:fp32", "-precision.layers=", ["int8"] * 3),
+        ("-precision=fp16 -precision.layers=up:fp8", "-precision=int8", ["fp8", "int8", "int8"]),
     ],
 )
 def test_a_rebuild_follows_its_own_route_or_asks_for_samples(first, then, expected, tmp_path):
@@ -236,8 +237,31 @@ def test_a_rebuild_follows_its_own_route_or_asks_for_samples(first, then, expect
         hotroute.rebuild(path, "sim", route=then).save(path)
         assert precisions(hotroute.rebuild(path, "sim")) == expected
     else:
-        with pytest.raises(hotroute.Error, match="needs measuring again"):
+        with pytest.raises(hotroute.Error, match="ranks the layers on sample inputs"):
             hotroute.rebuild(path, "sim", route=then)
+
+
+def test_rebuilds_pass_on_all_that_was_calibrated(tmp_path):
+    case, last = three_layers(), "-precision=int8 -precision.calibration=percentile -precision.keep=0"
+    build(case, "sim", "fp8", "-precision.keep=1", inputs=case.feeds).save(path := tmp_path / "model.plan")
+    for route in ("-precision=fp32", last):
+        (engine := hotroute.rebuild(path, "sim", route=route)).save(path)
+    fresh = build(case, "sim", "int8", last, inputs=case.feeds)
+    np.testing.assert_array_equal(engine.run(case.feeds[1])["y"], fresh.run(case.feeds[1])["y"])
+
+
+def test_what_is_settled_for_an_if_holds_in_its_branch():
+    text = """(float[8, 32] x) => (float[8, 32] y) {
+        [choice] p = If(yes) <
+            then_branch = g () => (float[8, 32] a) { a = MatMul(x, u) },
+            else_branch = g () => (float[8, 32] b) { b = Identity(x) }>
+        t = Transpose(p)  q = MatMul(p, t)  r = MatMul(q, p)  y = Mul(r, tiny)
+    }"""
+    constants = {"u": dense(32, 32) * 500, "yes": np.array(True), "tiny": scalar(1e-3)}
+    case = Case(text, constants, [{"x": normal(8, 32) * 500}])
+    engine = build(case, "sim", "fp16", inputs=case.feeds)
+    assert cosine_loss(engine.run(case.feeds[0]), case.expected(case.feeds[0])) < 1e-4
+    assert precisions(build(case, "sim", "fp16", "-precision.layers=choice:fp32"))[0] == "fp32"
 
 
 @pytest.mark.parametrize("precision", ["fp8", "int8"])

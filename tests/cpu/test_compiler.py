@@ -10,8 +10,8 @@ import pytest
 import hotroute
 from hotroute import Error
 from hotroute.cpu import measurements, openvino, quantize, space
-from hotroute.cpu.int8 import saturates
 from hotroute.cpu.knobs import KNOBS
+from hotroute.host.session import saturates
 from hotroute.plan.file import Source, read_plan, write_plan
 from tests.cpu.models import FEEDS, IMAGES, KERNELS, build, compiler, mlp, needs_openvino, relative_error, residual
 from tests.model.text import model

@@ -13,9 +13,8 @@ import pytest
 import hotroute
 from hotroute import Error
 from hotroute.cpu.calibrate import calibrate
-from hotroute.cpu.int8 import saturates
 from hotroute.cpu.knobs import KNOBS
-from hotroute.host.session import onnxruntime
+from hotroute.host.session import onnxruntime, saturates
 from hotroute.model import Model
 from hotroute.search.gate import Gate
 from tests.cpu.models import (

@@ -90,6 +90,8 @@ def test_types_that_numpy_lacks_come_and_go_as_numbers(kind):
     [
         "q = QuantizeLinear(x, step, middle)  d = DequantizeLinear(q, step, middle)  y = MatMul(d, w)",
         "y = MatMul(x, w)",
+        "v = DequantizeLinear(codes, steps)  y = MatMul(x, v)",
+        "q, s, z = DynamicQuantizeLinear(x)  a = MatMulInteger(q, codes, z)  b = Cast<to=1>(a)  y = Add(b, w)",
         "q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)  t = Transpose(d)  y = Add(t, w)",
         "q = QuantizeLinear(x, step, middle)  p = MatMulInteger(q, codes, middle, zero)  y = Cast<to=1>(p)",
     ],
@@ -98,6 +100,17 @@ def test_a_quantized_model_keeps_its_meaning(body):
     """Left to itself, ONNX Runtime saturates products, rounds float inputs to int8, or refuses the graph."""
     codes, feed = np.random.default_rng(0).integers(-127, 128, (64, 64), np.int8), {"x": normal(64, 64)}
     constants = {"step": np.float32(0.025), "middle": np.uint8(128), "zero": np.int8(0), "codes": codes}
+    constants["steps"] = np.linspace(0.01, 0.02, 64, dtype=np.float32)
     graph = f"(float[64, 64] x) => (float[64, 64] y) {{ w = DequantizeLinear(codes, step, zero)  {body} }}"
     (expected,) = ReferenceEvaluator(model(graph, 21, **constants)).run(None, feed)
     np.testing.assert_allclose(reference(graph, opset=21, **constants)(feed)["y"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("code", [onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT8E4M3FN])
+def test_an_output_of_no_stated_type_holds_numbers_too(code):
+    """So a plugin's neighbours are run."""
+    proto = model(f"(float[2] x) => (float[2] y) {{ y = Cast<to={code}>(x) }}", 21)
+    proto.graph.output[0].ClearField("type")
+    session = host.Session(Model(proto, {}), host.Settings())
+    assert session.run({"x": np.float32([1, -2])})["y"].tolist() == [1, -2]
+    assert session.output_types()["y"].tensor_type.elem_type == code

@@ -13,7 +13,7 @@ from hotroute.builder.compile_pool import CompilePool
 from hotroute.builder.estimated import choose_by_estimate
 from hotroute.builder.kernel_cache import KernelCache, own_folder
 from hotroute.builder.knobs import KNOBS
-from hotroute.builder.layers import LayerChoice, to_json
+from hotroute.builder.layers import LayerChoice
 from hotroute.builder.overrides import overrides
 from hotroute.builder.profiles import graphs_of, import_profiles, island_models, pipelines_of
 from hotroute.builder.recipes import recipe
@@ -100,8 +100,8 @@ class GpuCompiler:
             binaries = {key: pool.submit(source).result() for key, source in sources.items()} if pool else {}
 
         settings: dict[str, Any] = self._options.to_json()
-        if (measured := self._layers.is_measured(route, layers)) or layers != Layers():
-            settings["layers"] = to_json(layers, route, measured)
+        if record := self._layers.record(route, layers):
+            settings["layers"] = record
         if self._gpu and any(isinstance(step.call, Gemm) for program in programs for step in program.steps):
             settings["cublaslt"] = self._gpu.library_version()
         target = f"sm_{self._target.capability}"

@@ -1,11 +1,12 @@
 """Settles each ONNX node's precision for one route, from its rules and from what sample inputs show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from hotroute.builder import calibration
+from hotroute.builder.layer_record import Calibration, calibration_of, from_json, to_json, was_measured
 from hotroute.core.errors import Error, NeedsSamples
 from hotroute.core.knobs import Knob, Route, switch
 from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
@@ -42,6 +43,7 @@ class LayerChoice:
 
     def __init__(self, model: Model, options: BuildOptions, target: Target) -> None:
         self._model, self._options, self._target = model, options, target
+        self._earlier, self._rankings = options.layers, dict[tuple[str, str], list[str]]()
         self._nodes = [(name, node.op_type) for name, node in named_nodes(model.proto.graph)]
 
     @property
@@ -62,32 +64,49 @@ class LayerChoice:
         return space
 
     def layers(self, route: Route) -> Layers:
-        precisions = resolve(parse_rules(route[LAYERS]), self._nodes, PRECISION.values)
-        if self._options.layers is not None:
-            if "fp8" in (route[PRECISION], *precisions.values()):
-                self._require_hardware()
-            return _recalled(self._options.layers, route, precisions)
-        asked = {route[PRECISION], *precisions.values()}
+        ruled = resolve(parse_rules(route[LAYERS]), self._nodes, PRECISION.values)
+        asked = {route[PRECISION], *ruled.values()}
         for precision in sorted(asked & LIMITS.keys()):
             self._require(precision)
-        clips = {}
-        for name, _ in self._nodes if self._options.inputs and asked & LIMITS.keys() else ():
-            if (precision := precisions.get(name, route[PRECISION])) in LIMITS and name in self._histograms:
-                clips[name] = self._histograms[name].clip(precision, route[CALIBRATION])
-        if route[KEEP] and route[PRECISION] in LIMITS and clips:
-            free = {name: self._histograms[name] for name in clips if name not in precisions}
-            ranking = calibration.by_sensitivity(self._model, free, clips, route[PRECISION])
-            precisions |= dict.fromkeys(ranking[: route[KEEP]], "fp16")
-        peaks = self._peaks if self._options.inputs and _measures_ranges(route, asked) else {}
-        wide = frozenset(name for name, peak in peaks.items() if peak and not _ROOMY[0] <= peak <= _ROOMY[1])
-        return Layers(precisions, wide, clips)
+        clips = {
+            name: each["max" if precision == "fp8" else route[CALIBRATION]]
+            for name, each in self._calibration(asked).clips.items()
+            if (precision := ruled.get(name, route[PRECISION])) in LIMITS
+        }
+        kept = [name for name in self._ranking(route) if name not in ruled][: route[KEEP]] if _keeps(route) else []
+        if self._earlier is not None:
+            wide = from_json(self._earlier).wide
+        else:
+            peaks = self._peaks if self._options.inputs and _measures_ranges(route, asked) else {}
+            wide = frozenset(name for name, peak in peaks.items() if peak and not _ROOMY[0] <= peak <= _ROOMY[1])
+        return Layers(ruled | dict.fromkeys(kept, "fp16"), wide, clips)
 
-    def is_measured(self, route: Route, layers: Layers) -> bool:
-        """Whether `layers` rest on samples. That no tensor was seen to be wide is a measurement too."""
-        earlier = self._options.layers
-        had_samples = bool(self._options.inputs) if earlier is None else was_measured(earlier)
+    def record(self, route: Route, layers: Layers) -> dict[str, Any] | None:
+        """What a plan keeps, so that it can be refitted and built again without the samples."""
         asked = {route[PRECISION], *layers.precisions.values()}
-        return had_samples and (_measures_ranges(route, asked) or bool(layers.clips and asked & LIMITS.keys()))
+        known = self._calibration(asked)
+        known = replace(known, ranking=self._ranking(route)) if _keeps(route) else known
+        had_samples = bool(self._options.inputs) if self._earlier is None else was_measured(self._earlier)
+        # That no tensor was seen to be wide is a measurement too.
+        measured = had_samples and (_measures_ranges(route, asked) or bool(layers.clips))
+        return to_json(layers, known, measured) if measured or known.clips or layers != Layers() else None
+
+    def _calibration(self, precisions: set[str]) -> Calibration:
+        if self._earlier is not None:
+            return calibration_of(self._earlier)
+        return self._measured if self._options.inputs and precisions & LIMITS.keys() else Calibration()
+
+    def _ranking(self, route: Route) -> Sequence[str]:
+        known = self._calibration({route[PRECISION]})
+        if known.ranking is not None or not known.clips:
+            return known.ranking or ()
+        if self._earlier is not None:
+            raise NeedsSamples(f"-{KEEP.name} ranks the layers on sample inputs, which the earlier build did not do")
+        key = route[PRECISION], "max" if route[PRECISION] == "fp8" else route[CALIBRATION]
+        if key not in self._rankings:
+            clips = {name: each[key[1]] for name, each in known.clips.items()}
+            self._rankings[key] = calibration.by_sensitivity(self._model, self._histograms, clips, key[0])
+        return self._rankings[key]
 
     def _require_hardware(self) -> None:
         if not self._target.has_fp8:
@@ -98,7 +117,7 @@ class LayerChoice:
     def _require(self, precision: str) -> None:
         if precision == "fp8":
             self._require_hardware()
-        if precision not in self._offered:
+        if self._earlier is None and precision not in self._offered:
             own = "Without QuantizeLinear and DequantizeLinear nodes, " * (precision == "int8")
             raise NeedsSamples(f"{own}{precision} needs real sample inputs to calibrate on")
 
@@ -111,40 +130,15 @@ class LayerChoice:
         """From every other sample, so that the tuner's gate also scores inputs that calibration has not seen."""
         return calibration.histograms(self._model, self._options.inputs[::2])
 
+    @cached_property
+    def _measured(self) -> Calibration:
+        seen = self._histograms.items()
+        return Calibration({name: {way: each.clip("int8", way) for way in calibration.METHODS} for name, each in seen})
 
-def _recalled(stored: Mapping[str, Any], route: Route, ruled: Mapping[str, str]) -> Layers:
-    """An earlier build's measurements, under a route that may be another."""
-    earlier = from_json(stored)
-    if route[PRECISION] not in LIMITS or not earlier.clips:
-        return replace(earlier, precisions=ruled)
-    # Only `-precision.keep` leaves a layer with a clip in fp16. They are stored the most sensitive first.
-    kept = [name for name, precision in earlier.precisions.items() if precision == "fp16" and name in earlier.clips]
-    too_few = isinstance(count := stored.get("keep"), int) and count < route[KEEP]
-    if too_few or stored.get("calibration", route[CALIBRATION]) != route[CALIBRATION]:
-        knob: Knob[Any] = KEEP if too_few else CALIBRATION
-        raise NeedsSamples(f"-{knob.name}={route[knob]} needs measuring again on sample inputs")
-    return replace(earlier, precisions=dict.fromkeys(kept[: route[KEEP]], "fp16") | dict(ruled))
+
+def _keeps(route: Route) -> bool:
+    return route[KEEP] > 0 and route[PRECISION] in LIMITS
 
 
 def _measures_ranges(route: Route, precisions: set[str]) -> bool:
     return route[MEASURE_RANGES] and bool(precisions - {"fp32", "tf32", "bf16"})
-
-
-def was_measured(stored: Mapping[str, Any]) -> bool:
-    return bool(stored.get("measured", stored.get("wide") or stored.get("clips")))
-
-
-def to_json(layers: Layers, route: Route, measured: bool) -> dict[str, Any]:
-    """What a plan keeps, so that it can be built again without the samples."""
-    stored = {"precisions": dict(layers.precisions), "wide": sorted(layers.wide), "clips": dict(layers.clips)}
-    fitted = {"keep": route[KEEP] * (route[PRECISION] in LIMITS), "calibration": route[CALIBRATION]}
-    return {**stored, **(fitted if layers.clips else {}), "measured": measured}
-
-
-def from_json(stored: Mapping[str, Any]) -> Layers:
-    try:
-        precisions = {str(name): PRECISION.parse(value) for name, value in stored.get("precisions", {}).items()}
-        clips = {str(name): float(clip) for name, clip in stored.get("clips", {}).items()}
-        return Layers(precisions, frozenset(map(str, stored.get("wide", ()))), clips)
-    except (TypeError, ValueError, AttributeError):
-        raise Error("The plan is damaged: its per-layer precisions cannot be read; build it again") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hotroute.builder.layers import was_measured
+from hotroute.builder.layer_record import was_measured
 from hotroute.builder.refit import require_recipes
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Feed

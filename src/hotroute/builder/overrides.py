@@ -28,7 +28,7 @@ def overrides(route: Route, groups: Sequence[Group], target: Target, timed: bool
 
 def _possible(route: Route, groups: Sequence[Group], target: Target, timed: bool) -> Iterator[Override]:
     if route[PRECISION] in LIMITS and all(getattr(group, "precision", "") != route[PRECISION] for group in groups):
-        yield Override(PRECISION, "fp16", "no matmul or convolution of this model can be quantized")
+        yield Override(PRECISION, "fp16", "no matmul or convolution of this model is calibrated and can be quantized")
     if not timed:
         yield Override(BUDGET, 0, "tactics cannot be timed without a GPU")
     if not timed or not route[BUDGET]:

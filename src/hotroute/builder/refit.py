@@ -4,13 +4,15 @@ The frontend and the passes run again on the new model, which folds, merges and 
 arrive at the same work, the old kernels are right for it and only the packed weights change. Otherwise it is refused.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
-from hotroute.builder import layers as layer_choice
 from hotroute.builder.blind import BlindScheduler, readers
 from hotroute.builder.knobs import KNOBS
+from hotroute.builder.layer_record import calibration_of, from_json
+from hotroute.builder.layers import LayerChoice
 from hotroute.builder.profiles import graphs_of, import_profiles, island_models, pipelines_of
 from hotroute.builder.recipes import has_interface, hashes
 from hotroute.builder.weights import pack
@@ -46,21 +48,24 @@ def refitted(plan: Plan, model: Model, changed: Sequence[str], samples: Sequence
     """`model` is the plan's own, with new values for the `changed` weights. Any `samples` are measured again."""
     require_recipes(plan)
     options, route = BuildOptions.from_json(plan.settings), KNOBS.parse(plan.route)
-    layers = layer_choice.from_json(options.layers or {})
+    record = options.layers or {}
     if samples:
-        layers = _measured_again(layers, model, replace(options, inputs=tuple(samples), layers=None), plan, route)
-        plan = replace(plan, settings={**plan.settings, "layers": layer_choice.to_json(layers, route, measured=True)})
+        record = _measured_again(record, model, replace(options, inputs=tuple(samples), layers=None), plan, route)
+        plan = replace(plan, settings={**plan.settings, "layers": record})
     try:
-        return _repacked(plan, model, options, route, layers)
+        return _repacked(plan, model, options, route, from_json(record))
     except _Misfit as misfit:
         raise Error(_explained(misfit, model, changed, options)) from None
 
 
-def _measured_again(old: Layers, model: Model, options: BuildOptions, plan: Plan, route: Route) -> Layers:
+def _measured_again(
+    record: Mapping[str, Any], model: Model, options: BuildOptions, plan: Plan, route: Route
+) -> dict[str, Any]:
     """Each layer keeps its precision, and a tensor that was kept wide may stay so."""
-    target = Target.typical(int(plan.target.removeprefix("sm_")))
-    new = layer_choice.LayerChoice(model, options, target).layers(route)
-    return Layers(old.precisions, old.wide | new.wide, new.clips)
+    choice = LayerChoice(model, options, Target.typical(int(plan.target.removeprefix("sm_"))))
+    old, new = from_json(record), choice.layers(route)
+    fresh = choice.record(route, Layers(old.precisions, old.wide | new.wide, new.clips)) or {}
+    return {**fresh, "ranking": calibration_of(record).ranking, "measured": True}
 
 
 def _repacked(plan: Plan, model: Model, options: BuildOptions, route: Route, layers: Layers) -> Plan:

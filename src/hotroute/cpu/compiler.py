@@ -19,6 +19,7 @@ from hotroute.cpu.int8 import Int8, Quantized
 from hotroute.cpu.knobs import GRAPH_OPT, KNOBS, PRECISION, PROVIDER, SPIN, THREADS
 from hotroute.cpu.measurements import Measured
 from hotroute.cpu.openvino import OpenVinoSession
+from hotroute.cpu.quantize import own_weights
 from hotroute.cpu.space import space
 from hotroute.host import Inputs, Session, Settings
 from hotroute.host.cores import usable_cores, usable_threads
@@ -99,7 +100,7 @@ def _threads(route: Route) -> int:
 def _on_onnxruntime(model: Model, route: Route, threads: int, quantized: Quantized | None) -> _Opened:
     if quantized and quantized.recipe.static and route[GRAPH_OPT] in ("basic", "none"):
         raise Error(f"At -graph_opt={route[GRAPH_OPT]}, static int8 would be emulated in float32; use extended or all")
-    settings = Settings(threads, route[SPIN] and threads > 1, route[GRAPH_OPT], saturating=quantized is not None)
+    settings = Settings(threads, route[SPIN] and threads > 1, route[GRAPH_OPT], saturating=own_weights(model))
     return _Opened(Session(model, settings), {"provider": "onnxruntime", "threads": threads}, settings)
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
-import onnx
 
 from hotroute.core.engine import Progress
 from hotroute.core.errors import Error
@@ -19,7 +18,8 @@ from hotroute.cpu.knobs import KEEP_SENSITIVE, PER_CHANNEL, PRECISION, PROVIDER,
 from hotroute.cpu.layers import Layer, find_layers, opset
 from hotroute.cpu.measurements import Measured, Measurements
 from hotroute.cpu.quantize import Recipe
-from hotroute.host import Inputs, Session, Settings
+from hotroute.host import Inputs
+from hotroute.host.session import saturates
 from hotroute.model import Model
 from hotroute.model.wiring import named_nodes
 
@@ -135,13 +135,3 @@ class Int8:
                     name,
                     typical[0],
                 )
-
-
-@cache
-def saturates() -> bool:
-    """Whether this processor's int8 matmul clips sums of two products to 16 bits, as x86 without VNNI does."""
-    graph = "g (uint8[4, 16] x, int8[16, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
-    model = Model.open(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 11]> {graph}'))
-    session = Session(model, Settings(saturating=True))
-    sums = session.run({"x": np.full((4, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)})["y"]
-    return bool((sums != 16 * 255 * 127).any())

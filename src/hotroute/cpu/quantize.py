@@ -61,6 +61,11 @@ def quantize(model: Model, recipe: Recipe, ranges: Ranges) -> Model:
     return writer.model(nodes)
 
 
+def own_weights(model: Model) -> frozenset[str]:
+    """Those that a recipe made. `-reduce_range` and the gate answer for them where products saturate."""
+    return frozenset(name for name in model.weights if name.startswith(_PREFIX))
+
+
 def switchable(model: Model, recipe: Recipe, ranges: Ranges) -> Model:
     """`model` with one more input, `SWITCH`: the position of the one layer that is to run in int8."""
     writer, layers = _Writer(model, recipe, ranges), {layer.position: layer for layer in recipe.layers}

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotroute.core.engine import Progress
 from hotroute.core.tensors import Feed
-from hotroute.cpu.quantize import SWITCH, Ranges, Recipe, switchable
+from hotroute.cpu.quantize import SWITCH, Ranges, Recipe, own_weights, switchable
 from hotroute.host import Session, Settings
 from hotroute.model import Model
 from hotroute.search.gate import Gate
@@ -19,7 +19,8 @@ _NO_LAYER = -1
 
 def rank(model: Model, recipe: Recipe, ranges: Ranges, samples: Sequence[Feed], progress: Progress) -> list[str]:
     """The names of the recipe's layers, the most sensitive first. It costs one run for each layer and sample."""
-    session = Session(switchable(model, recipe, ranges), Settings(saturating=True))
+    switched = switchable(model, recipe, ranges)
+    session = Session(switched, Settings(saturating=own_weights(switched)))
 
     def outputs(position: int) -> list[Feed]:
         return [session.run({**feed, SWITCH: np.array(position, np.int64)}) for feed in samples]

@@ -10,26 +10,23 @@ def is_foreign(kind: onnx.TypeProto) -> bool:
 
 
 def carry_as_float(graph: onnx.GraphProto) -> dict[str, str]:
-    """Puts a cast at each foreign input and output. Returns their new names by their old ones, input or output."""
-    renamed, first = {}, []
-    for value in graph.input:
-        if is_foreign(value.type):
-            first.append(_exact_cast(_carrier(value), value.name, value.type.tensor_type.elem_type))
-    fed = {cast.output[0] for cast in first}
-    for value in graph.output:
-        if is_foreign(value.type) and value.name not in fed:
-            graph.node.append(_exact_cast(value.name, _carrier(value), TensorProto.FLOAT))
-    for place, cast in enumerate(first):
-        graph.node.insert(place, cast)
-    for value in (*graph.input, *graph.output):
-        if is_foreign(value.type):
-            renamed[value.name] = _carrier(value)
-            value.name, value.type.tensor_type.elem_type = _carrier(value), TensorProto.FLOAT
-    return renamed
-
-
-def _carrier(value: onnx.ValueInfoProto) -> str:
-    return f"{value.name} as float32"
+    """Puts a cast at each foreign input and output. Returns their new names by their old ones."""
+    taken = {name for node in graph.node for name in (*node.input, *node.output)}
+    carriers: dict[str, str] = {}
+    for number, value in enumerate((*graph.input, *graph.output)):
+        if not is_foreign(value.type):
+            continue
+        name, tensor = value.name, value.type.tensor_type
+        if name not in carriers:
+            carriers[name] = f"{name} as float32"
+            while carriers[name] in taken:
+                carriers[name] += "'"
+            if number < len(graph.input):
+                graph.node.insert(len(carriers) - 1, _exact_cast(carriers[name], name, tensor.elem_type))
+            else:
+                graph.node.append(_exact_cast(name, carriers[name], TensorProto.FLOAT))
+        value.name, tensor.elem_type = carriers[name], TensorProto.FLOAT
+    return carriers
 
 
 def _exact_cast(source: str, target: str, to: int) -> onnx.NodeProto:

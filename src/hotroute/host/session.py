@@ -17,11 +17,12 @@ from onnx import helper
 from hotroute.core.errors import Error
 from hotroute.core.tensors import FLOAT32, Array, Feed, raw_bytes
 from hotroute.host.cores import usable_cores
-from hotroute.host.foreign import carry_as_float
+from hotroute.host.foreign import carry_as_float, is_foreign
 from hotroute.host.inputs import Inputs
 from hotroute.host.staged import Runner, StagedSession, has_plugins
+from hotroute.host.unsigned import as_unsigned, signed_weights
 from hotroute.model import Model
-from hotroute.model.weights import reference_to
+from hotroute.model.weights import dtype_of, reference_to
 from hotroute.plugins.nodes import all_wanted
 from hotroute.plugins.registry import why_missing
 
@@ -52,14 +53,16 @@ class Settings:
     graph_level: str = "all"
     in_order: bool = False
     """Runs each node as soon as it can, earliest in the file first. Otherwise a side branch may wait to the end."""
-    saturating: bool = field(default=False, repr=False)
-    """Allows the faster 8-bit kernels of x86 without VNNI, which clip each sum of two products to 16 bits."""
+    saturating: frozenset[str] = field(default=frozenset(), repr=False)
+    """The int8 weights that may have the faster kernels, even on a processor where those saturate."""
 
 
 class Session:
     """A model on the CPU: in ONNX Runtime, but for its plugins. It can run on several threads at once."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
+        if (signed := signed_weights(model) - settings.saturating) and saturates():
+            model = as_unsigned(model, signed)
         opener = functools.partial(_Whole, settings=settings)
         self._runner: Runner = StagedSession(model, opener) if has_plugins(model.proto) else opener(model)
 
@@ -80,10 +83,17 @@ class _Whole:
         proto = onnx.ModelProto()
         proto.CopyFrom(model.proto)
         self._lent = _lend_weights(model.weights, proto, options)
+        kinds = {output.name: output.type.tensor_type.elem_type for output in proto.graph.output}
         self._carriers = carry_as_float(proto.graph)
         self._session = _open(proto, options)
-        self._outputs = {output.name: self._carriers.get(output.name, output.name) for output in model.outputs}
-        self._foreign = {output.name: output.dtype for output in model.outputs if output.name in self._carriers}
+        if found := {each.name: kind for each in self._session.get_outputs() if is_foreign(kind := _type_of(each))}:
+            for output in (output for output in proto.graph.output if output.name in found):  # It stated no type.
+                output.type.CopyFrom(found[output.name])
+                kinds[output.name] = output.type.tensor_type.elem_type
+            self._carriers |= carry_as_float(proto.graph)
+            self._session = _open(proto, options)
+        self._outputs = {name: self._carriers.get(name, name) for name in kinds}
+        self._foreign = {name: dtype_of(kind, name) for name, kind in kinds.items() if name in self._carriers}
         computed = {name for node in proto.graph.node if node.op_type != "Constant" for name in node.output}
         self._borrowed = [name for name in self._outputs if name not in computed]
 
@@ -100,12 +110,10 @@ class _Whole:
         return outputs | {name: outputs[name].copy() for name in self._borrowed}
 
     def output_types(self) -> dict[str, onnx.TypeProto]:
-        types, found = {}, {output.name: output for output in self._session.get_outputs()}
-        for name, output in ((name, found[carrier]) for name, carrier in self._outputs.items()):
-            element = re.fullmatch(r"tensor\((\w+)\)", output.type)
-            code = onnx.TensorProto.DataType.Value(element[1].upper()) if element else None
-            code = helper.np_dtype_to_tensor_dtype(self._foreign[name]) if name in self._foreign else code
-            types[name] = helper.make_tensor_type_proto(code, output.shape or None) if code else onnx.TypeProto()
+        found = {output.name: _type_of(output) for output in self._session.get_outputs()}
+        types = {name: found[carrier] for name, carrier in self._outputs.items()}
+        for name, dtype in self._foreign.items():
+            types[name].tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
         return types
 
 
@@ -113,6 +121,21 @@ def reference(model: Model, in_order: bool = False) -> Callable[[Feed], dict[str
     """The model as plain ONNX Runtime runs it, in its own types and on any shape: what engines are checked against."""
     inputs, session = Inputs(model), Session(model, Settings(in_order=in_order))
     return lambda feed: session.run(inputs.check(feed))
+
+
+@functools.cache
+def saturates() -> bool:
+    """Whether this processor's int8 matmul clips sums of two products to 16 bits, as x86 without VNNI does."""
+    graph = "g (uint8[4, 16] x, int8[16, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
+    run = reference(Model.open(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 11]> {graph}')))
+    sums = run({"x": np.full((4, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)})["y"]
+    return bool((sums != 16 * 255 * 127).any())
+
+
+def _type_of(output: Any) -> onnx.TypeProto:
+    element = re.fullmatch(r"tensor\((\w+)\)", output.type)
+    code = onnx.TensorProto.DataType.Value(element[1].upper()) if element else None
+    return helper.make_tensor_type_proto(code, output.shape or None) if code else onnx.TypeProto()
 
 
 def _options(settings: Settings) -> Any:
@@ -125,7 +148,6 @@ def _options(settings: Settings) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spin)))
     # Otherwise an idle session keeps its cores busy after each run, and slows whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.x64quantprecision", str(int(not settings.saturating)))
     # Otherwise a matmul of quantized weights has its float input rounded to int8 as well.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     # Versions that lack this entry ignore it, and copy the weights.

@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch.utils._pytree import tree_leaves
 
-from hotroute.builder.layers import from_json
+from hotroute.builder.layer_record import from_json
 from hotroute.core.engine import Engine
 from hotroute.core.errors import Error, Unsupported
 from hotroute.core.options import BuildOptions

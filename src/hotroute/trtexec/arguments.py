@@ -124,7 +124,7 @@ class Arguments:
                 hint = f"; did you mean {known[close[0]].usage}?" if close else ""
                 raise Error(f"Unknown option: {name} {text}".rstrip() + hint)
             if flag.means:
-                rest.appendleft(flag.means.format(text))
+                rest.appendleft(flag.means.format(text) if "{}" in flag.means else word.replace(name, flag.means, 1))
                 continue
             if not flag.claims:
                 parsed._set(flag, word)
