@@ -261,7 +261,42 @@ def test_what_is_settled_for_an_if_holds_in_its_branch():
     case = Case(text, constants, [{"x": normal(8, 32) * 500}])
     engine = build(case, "sim", "fp16", inputs=case.feeds)
     assert cosine_loss(engine.run(case.feeds[0]), case.expected(case.feeds[0])) < 1e-4
-    assert precisions(build(case, "sim", "fp16", "-precision.layers=choice:fp32"))[0] == "fp32"
+    for selector in ("choice", "choice/MatMul_0", "op=MatMul"):
+        assert precisions(build(case, "sim", "fp16", f"-precision.layers={selector}:fp32"))[0] == "fp32"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = com.microsoft.FastGelu(x)  h = MatMul(a, u)",
+        "a = MatMul(x, u)  h = Compress<axis=0>(a, keep)",
+        "a = MatMul(x, u)  b = Compress<axis=0>(a, keep)  c = Transpose(b)  h = Transpose(c)",
+    ],
+)
+def test_ranges_are_measured_past_an_island_or_another_domain(body):
+    text = f"(float[8, 32] x, bool[8] keep) => (float[n, 32] y) {{ {body}  y = MatMul(h, w) }}"
+    feed = {"x": normal(8, 32) * 500, "keep": np.arange(8) < 5}
+    case = Case(text, {"u": dense(32, 32) * 500, "w": dense(32, 32)}, [feed])
+    case.model.opset_import.add(domain="com.microsoft", version=1)
+    assert cosine_loss(build(case, "sim", "fp16", inputs=feed).run(feed), case.expected(feed)) < 1e-4
+
+
+@pytest.mark.parametrize("node", ["scale", "mask", "softmax"])
+def test_a_rule_for_any_node_of_attention_holds_for_all(node):
+    text = """(float[16, 32] x) => (float[16, 32] y) {
+        t = Transpose(x)  s = MatMul(x, t)  [scale] a = Mul(s, k)  [mask] b = Add(a, m)  [softmax] p = Softmax(b)
+        y = MatMul(p, x)
+    }"""
+    case = Case(text, {"k": scalar(0.03), "m": normal(16, 16)}, [{"x": normal(16, 32)}])
+    steps = build(case, "sim", "fp16", f"-precision.layers={node}:fp32").describe()["steps"]
+    assert [step["precision"] for step in steps if step["kind"] == "attention"] == ["fp32"]
+
+
+@pytest.mark.parametrize("node", ["one", "two"])
+def test_a_rule_survives_the_merging_of_equal_nodes(node):
+    text = "(float[8, 32] x) => (float[8, 32] y) { [one] a = MatMul(x, w)  [two] b = MatMul(x, w)  y = Mul(a, b) }"
+    case = Case(text, {"w": dense(32, 32)}, [])
+    assert precisions(build(case, "sim", "fp16", f"-precision.layers={node}:fp32")) == ["fp32"]
 
 
 @pytest.mark.parametrize("precision", ["fp8", "int8"])

@@ -122,3 +122,9 @@ def test_the_search_for_a_fault_keeps_a_cpu_plans_own_ranges():
     hotroute.rebuild("a.plan", "cpu", route=departure.route).save("b.plan")
     again = hotroute.check("b.plan", SAMPLES, threshold=0.1)
     assert (departure.passes_with_rule, departure.loss_with_rule) == (False, again.losses["y"])
+
+
+def test_the_proposed_route_is_tried_with_the_plans_own_interface():
+    hotroute.build(model(weight=WEIGHT * 1e5), "sim", "fp16", io="fp16", inputs=SAMPLES, target="sm_90").save("a.plan")
+    departure = hotroute.check("a.plan", SAMPLES, "sim").departure
+    assert not departure.passes_with_rule

@@ -1,7 +1,7 @@
 """Measures a model's tensors on sample inputs, in float32 on ONNX Runtime."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from hotroute.core.tensors import FLOAT32, Array, Feed
-from hotroute.host import reference
+from hotroute.host import Session, Settings, reference
 from hotroute.model import Model
 from hotroute.model.wiring import named_nodes, reads
 from hotroute.passes.quantize import LIMITS, quantized_weights
@@ -58,6 +58,7 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
     """The largest magnitude that each node's float32 outputs reach, and each float32 input, by name."""
     inferred = onnx.shape_inference.infer_shapes(model.proto).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*inferred.value_info, *inferred.output)}
+    types |= _types_at_run_time(model, types)
     probes, added = {}, {}
     for name, node in named_nodes(model.proto.graph):
         for output in node.output:
@@ -76,6 +77,27 @@ def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
         each = (np.nan_to_num(np.abs(np.asarray(feed[name], np.float64)).max(initial=0), nan=np.inf) for feed in feeds)
         found[name] = float(max([found.get(name, 0.0), *each]))
     return found
+
+
+def results_of(model: Model, names: Collection[str]) -> set[str]:
+    """The tensors that these nodes or inputs give, also once reshaped. A GPU stage knows an island's results so."""
+    found = {declared.name for declared in model.inputs if declared.name in names}
+    for name, node in named_nodes(model.proto.graph):
+        if name in names or (node.op_type in _KEEP_VALUES and not found.isdisjoint(node.input[:1])):
+            found.update(filter(None, node.output))
+    return found
+
+
+def _types_at_run_time(model: Model, known: Mapping[str, int]) -> dict[str, int]:
+    """ONNX infers no type from an operator of another domain onwards. ONNX Runtime does."""
+    if not (names := [name for node in model.proto.graph.node for name in node.output if name and not known.get(name)]):
+        return {}
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    del proto.graph.output[:]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    found = Session(replace(model, proto=proto), Settings(graph_level="none")).output_types()
+    return {name: kind.tensor_type.elem_type for name, kind in found.items()}
 
 
 def histograms(model: Model, feeds: Sequence[Feed]) -> dict[str, Histogram]:

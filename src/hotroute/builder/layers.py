@@ -1,8 +1,9 @@
 """Settles each ONNX node's precision for one route, from its rules and from what sample inputs show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from hotroute.builder import calibration
@@ -14,7 +15,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.ir.nodes import Layers
 from hotroute.kernels.tactic import Target
 from hotroute.model import Model
-from hotroute.model.wiring import named_nodes
+from hotroute.model.wiring import inner_nodes, named_nodes
 from hotroute.passes.precision import PRECISION
 from hotroute.passes.quantize import LIMITS
 
@@ -64,7 +65,7 @@ class LayerChoice:
         return space
 
     def layers(self, route: Route) -> Layers:
-        ruled = resolve(parse_rules(route[LAYERS]), self._nodes, PRECISION.values)
+        ruled = self._ruled(route)
         asked = {route[PRECISION], *ruled.values()}
         for precision in sorted(asked & LIMITS.keys()):
             self._require(precision)
@@ -77,8 +78,7 @@ class LayerChoice:
         if self._earlier is not None:
             wide = from_json(self._earlier).wide
         else:
-            peaks = self._peaks if self._options.inputs and _measures_ranges(route, asked) else {}
-            wide = frozenset(name for name, peak in peaks.items() if peak and not _ROOMY[0] <= peak <= _ROOMY[1])
+            wide = self._wide if self._options.inputs and _measures_ranges(route, asked) else frozenset()
         return Layers(ruled | dict.fromkeys(kept, "fp16"), wide, clips)
 
     def record(self, route: Route, layers: Layers) -> dict[str, Any] | None:
@@ -90,6 +90,16 @@ class LayerChoice:
         # That no tensor was seen to be wide is a measurement too.
         measured = had_samples and (_measures_ranges(route, asked) or bool(layers.clips))
         return to_json(layers, known, measured) if measured or known.clips or layers != Layers() else None
+
+    def _ruled(self, route: Route) -> dict[str, str]:
+        ruled: dict[str, str] = {}
+        for rule in parse_rules(route[LAYERS]):
+            selected = resolve([rule], chain(self._nodes, *self._inner.values()), PRECISION.values)
+            ruled |= dict.fromkeys(self._with_inner(selected), rule.precision)
+        return ruled
+
+    def _with_inner(self, names: Iterable[str]) -> list[str]:
+        return [each for name in names for each in (name, *(inner for inner, _ in self._inner.get(name, ())))]
 
     def _calibration(self, precisions: set[str]) -> Calibration:
         if self._earlier is not None:
@@ -122,8 +132,14 @@ class LayerChoice:
             raise NeedsSamples(f"{own}{precision} needs real sample inputs to calibrate on")
 
     @cached_property
-    def _peaks(self) -> dict[str, float]:
-        return calibration.peaks(self._model, self._options.inputs)
+    def _inner(self) -> dict[str, list[tuple[str, str]]]:
+        return inner_nodes(self._model.proto)
+
+    @cached_property
+    def _wide(self) -> frozenset[str]:
+        peaks = calibration.peaks(self._model, self._options.inputs)
+        names = {name for name, peak in peaks.items() if peak and not _ROOMY[0] <= peak <= _ROOMY[1]}
+        return frozenset([*self._with_inner(names), *calibration.results_of(self._model, names)])
 
     @cached_property
     def _histograms(self) -> dict[str, calibration.Histogram]:

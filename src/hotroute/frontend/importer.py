@@ -57,17 +57,11 @@ class _Scope:
     opsets: Mapping[str, int]
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     """Those of the call, inside a function."""
-    callers: tuple[str, ...] = ()
-    """The names of the `If` nodes and function calls around it. What is settled for them holds for the nodes here."""
+    prefix: str = ""
+    """Put before the names of the nodes here."""
     origin: str | None = None
     """Inside the definition of a standard operator, the user's node that is being expanded."""
     depth: int = 0
-
-    def inside(self, caller: str) -> "_Scope":
-        return self if self.origin else dataclasses.replace(self, callers=(*self.callers, caller))
-
-    def name_of(self, number: int, node: onnx.NodeProto) -> str:
-        return self.origin or "/".join((*self.callers[-1:], node_name(number, node)))
 
 
 class Importer:
@@ -99,7 +93,7 @@ class Importer:
 
     def _run_nodes(self, nodes: Iterable[tuple[int, onnx.NodeProto]], scope: _Scope) -> None:
         for number, node in nodes:
-            name = scope.name_of(number, node)
+            name = scope.origin or scope.prefix + node_name(number, node)
             subject = f"Node {name!r} ({node.op_type})"
             if scope.origin is None:
                 self.facts.subject = subject
@@ -119,7 +113,7 @@ class Importer:
         if definition := plugin_nodes.definition_of(node, self._proto):
             results: Sequence[Node] = _named(node, lower_plugin(node, definition, inputs, self.facts))
         elif function := self._functions.get((domain, node.op_type, node.overload)):
-            results = self._call(function, node, inputs, scope.inside(name))
+            results = self._call(function, node, inputs, dataclasses.replace(scope, prefix=f"{name}/"))
         else:
             if domain not in scope.opsets:
                 raise Error(f"{self._absent(node)}the model imports no opset for domain {domain or 'ai.onnx'!r}")
@@ -131,9 +125,7 @@ class Importer:
                 if (folded := self._fold(node, scope)) is None:
                     raise
                 results = folded
-        scope.values.update(
-            zip(filter(None, node.output), self._adopt(results, (*scope.callers[:1], name)), strict=True)
-        )
+        scope.values.update(zip(filter(None, node.output), self._adopt(results, name), strict=True))
 
     def _lower(
         self,
@@ -147,7 +139,7 @@ class Importer:
         domain = domain_of(node.domain)
         opset = scope.opsets[domain]
         if (domain, node.op_type) == ("", "If"):
-            return _named(node, self._branch(node, inputs[0], scope.inside(name)))
+            return _named(node, self._branch(node, inputs[0], dataclasses.replace(scope, prefix=f"{name}/")))
         for x in inputs:
             if x is not None and not (isinstance(x, ir.Const) and x.dtype.kind not in "OSUc"):
                 reading.check_dtype(x.dtype)
@@ -208,14 +200,14 @@ class Importer:
             raise Error(f"{name!r} is read, but is not an input, an initializer or the output of an earlier node")
         return self.facts.current(scope.values[name])
 
-    def _adopt(self, results: Sequence[Node], origins: Sequence[str]) -> list[Node]:
+    def _adopt(self, results: Sequence[Node], origin: str) -> list[Node]:
         """Settles the shape arithmetic among the new nodes, and records where they came from."""
         values = self.facts.values
         for made in ir.ancestors(results, self._seen.__contains__):
             values.learn(made)
         simplest = [result if result in self._seen else values.simplest(result) for result in results]
         for made in ir.ancestors(simplest, self._seen.__contains__):
-            made.origins.extend(origins)
+            made.origins.append(origin)
             self._seen.add(made)
             if isinstance(made, ir.Const):
                 self._count(made.value)

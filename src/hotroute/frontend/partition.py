@@ -186,6 +186,7 @@ class _Cutter:
         def is_earlier(x: Node) -> bool:
             if x not in made and self._homes.get(x, number) < number:
                 made[x] = ir.Input(x.shape, x.dtype, (), self._export(x, number, x.dtype))
+                made[x].origins.extend(x.origins)
             return x in made
 
         exports = self._exports[number]

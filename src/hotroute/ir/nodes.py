@@ -228,7 +228,7 @@ class Layers:
     precisions: Mapping[str, str] = field(default_factory=dict)
     """In place of the route's own."""
     wide: frozenset[str] = frozenset()
-    """Their outputs were seen to lie outside float16's range."""
+    """Their outputs were seen to lie outside float16's range. Those tensors' own names are here too."""
     clips: Mapping[str, float] = field(default_factory=dict)
     """For an 8-bit matmul: the magnitude of its input that the format's largest value stands for."""
 

@@ -19,6 +19,26 @@ def named_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
     return [(node_name(node.name, node.op_type, place), node) for place, node in enumerate(graph.node)]
 
 
+def inner_nodes(proto: onnx.ModelProto) -> dict[str, list[tuple[str, str]]]:
+    """For each `If` and each call of a function, the name and operator of every node inside it, at any depth."""
+    functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
+    found: dict[str, list[tuple[str, str]]] = {}
+
+    def visit(name: str, node: onnx.NodeProto) -> list[tuple[str, str]]:
+        function = functions.get((domain_of(node.domain), node.op_type, node.overload))
+        bodies = [function.node] if function else [a.g.node for a in node.attribute if node.op_type == "If"]
+        inside = []
+        for place, inner in (each for body in bodies for each in enumerate(body)):
+            inside += visit(f"{name}/{node_name(inner.name, inner.op_type, place)}", inner)
+        if inside:
+            found[name] = inside
+        return [(name, node.op_type), *inside]
+
+    for name, node in named_nodes(proto.graph):
+        visit(name, node)
+    return found
+
+
 def live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
     """The nodes that the outputs depend on, in order, each with its position in the graph."""
     needed, live = {output.name for output in graph.output}, []

@@ -62,8 +62,19 @@ class _Need(Flag):
 
 def precision_of(node: Node, graph: Graph, route: Route) -> str:
     """A node that does the work of several ONNX nodes takes the widest precision that a rule gives any of them."""
-    ruled = [graph.layers.precisions[name] for name in node.origins if name in graph.layers.precisions]
+    parts = (node, *_scoring(node)) if isinstance(node, ir.Attention) and graph.layers.precisions else (node,)
+    rules = graph.layers.precisions
+    ruled = [rules[name] for part in parts for name in part.origins if name in rules]
     return min(ruled, key=PRECISION.values.index, default=route[PRECISION])
+
+
+def _scoring(attention: ir.Attention) -> set[Node]:
+    """The steps from the scores to the softmax, such as the scale and the mask."""
+    found: set[Node] = set()
+    for node in ir.ancestors(attention.args[3:], lambda node: not isinstance(node, ir.Map | ir.Reshape | ir.Scores)):
+        if isinstance(node, ir.Scores) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 class Types:
@@ -146,7 +157,7 @@ class Types:
     def _is_seen_wide(self, node: Node, known: set[Node], names: frozenset[str]) -> bool:
         """Only ONNX's tensors are measured. What lies between, such as a norm's centred input, is inferred."""
         if isinstance(node, ir.Input):
-            return node.name in names
+            return node.name in names or not names.isdisjoint(node.origins)
         if isinstance(node, ir.Attention):
             return node.args[2] in known
         if isinstance(node, VIEWS):

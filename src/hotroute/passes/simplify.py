@@ -33,6 +33,8 @@ def simplify(graph: Graph, route: Route) -> Graph:
             joined = ir.with_args(made, [canonical[arg] for arg in made.args])
             canonical[made] = first = seen.setdefault(_signature(joined), joined)
             canonical[first] = first
+            if not isinstance(first, ir.Const):
+                first.origins[:] = dict.fromkeys((*first.origins, *joined.origins))
         return canonical[node]
 
     return graph.rewrite(rule)

@@ -100,7 +100,7 @@ class _Search:
         self._model, self._described, self._feeds, self._progress = model, engine.describe(), feeds, progress
         # The samples give the shapes. They must not be measured, which could mend the fault that is being sought.
         self._options = BuildOptions(device, inputs=tuple(feeds), layers=options.layers or {})
-        self._knobs = knob_set(device)
+        self._io, self._knobs = options.io, knob_set(device)
         self._route = self._knobs.parse(self._described["route"])
 
     def departure(self, gate: Gate) -> Departure | None:
@@ -129,10 +129,10 @@ class _Search:
         rules = (*parse_rules(self._route[LAYERS]), *(Rule(node, "fp32") for node in nodes))
         route = self._route.set(LAYERS, format_rules(rules))
         try:
-            return route, self._outputs(self._model, route)
+            return route, self._outputs(self._model, route, self._io)
         except Error:  # As when the rule leaves int8 no layer.
             route = self._knobs.parse("-precision=fp32")
-            return route, self._outputs(self._model, route)
+            return route, self._outputs(self._model, route, self._io)
 
     def _layers(self) -> dict[str, tuple[str, ...]]:
         """The float32 tensors that the engine stores, in the model's order, each with the nodes that make it."""
@@ -147,8 +147,8 @@ class _Search:
         steps = sorted((sorted(step, key=order.__getitem__) for step in steps if step), key=lambda s: order[s[-1]])
         return {nodes[step[-1]].output[0]: tuple(step) for step in steps if nodes[step[-1]].output[0] in floats}
 
-    def _outputs(self, model: Model, route: Route) -> list[Feed]:
+    def _outputs(self, model: Model, route: Route, io: str | None = None) -> list[Feed]:
         if self._options.device != "cpu":  # tactics do not change what is rounded, so they need no timing
             route |= self._knobs.parse("-tactic.budget=0")
-        engine = open_compiler(model, self._options).build(route, self._progress)
+        engine = open_compiler(model, replace(self._options, io=io)).build(route, self._progress)
         return [engine.run(feed) for feed in self._feeds]
