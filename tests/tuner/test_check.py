@@ -125,6 +125,10 @@ def test_the_search_for_a_fault_keeps_a_cpu_plans_own_ranges():
 
 
 def test_the_proposed_route_is_tried_with_the_plans_own_interface():
-    hotroute.build(model(weight=WEIGHT * 1e5), "sim", "fp16", io="fp16", inputs=SAMPLES, target="sm_90").save("a.plan")
+    """Its answers pass float16's range, whatever precision computes them."""
+    source = model("p = MatMul(x, w)  t = Transpose(w)  q = MatMul(p, t)  y = MatMul(q, w)", WEIGHT * 30)
+    hotroute.build(source, "sim", "fp16", io="fp16", profile={"x": ((1, 32), (4, 32), (9, 32))}, target="sm_90").save(
+        "a.plan"
+    )
     departure = hotroute.check("a.plan", SAMPLES, "sim").departure
     assert not departure.passes_with_rule
