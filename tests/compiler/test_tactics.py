@@ -38,7 +38,7 @@ def test_each_kind_of_tactic_matches_onnxruntime(name, device_name, monkeypatch)
         persistent = [t for t in tactics.tactics(task.group, few, ROUTE) if tactics.PERSISTENT in t.traits]
         choices[task.group] = varied(tactics.tactics(task.group, target, ROUTE) + persistent, depth)
     if device_name == "cuda":
-        with compiler.CompilePool(target.capability, compiler.KernelCache(compiler.cache_dir() / "kernels")) as pool:
+        with compiler.CompilePool(target.capability, compiler.KernelCache(compiler.own_folder())) as pool:
             for tactic in (tactic for each in choices.values() for tactic in each):
                 estimated.submit(tactic.write(), pool)
     for turn in range(max(map(len, choices.values()))):
