@@ -124,7 +124,7 @@ def rebuild(
     ranges are measured again.
     """
     plan, device = read_plan(path), resolve_device(device, target)
-    if plan.route and (plan.device == "cpu") != (device == "cpu"):
+    if plan.route and not plan.suits(device):
         _log.warning("The plan's route '%s' is left out: a GPU and the CPU have different knobs.", plan.route)
     return _build_again(plan, device, target, route, weights, inputs, timing_cache, progress, measure=True)
 
@@ -245,7 +245,7 @@ def _options_of(plan: Plan, device: str, target: str | None = None) -> BuildOpti
 def _route_of(plan: Plan, device: str) -> Route:
     """A plan's route means something only to the kind of device that it was for."""
     route, knobs = Route(), knob_set(device)
-    for term in plan.route.split() if (plan.device == "cpu") == (device == "cpu") else ():
+    for term in plan.route.split() if plan.suits(device) else ():
         try:
             route |= knobs.parse(term)
         except Error as unknown:

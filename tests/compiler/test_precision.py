@@ -366,4 +366,4 @@ def test_only_layers_with_weights_are_calibrated():
     case = Case(text, {"w": dense(8, 8)}, [{"x": normal(8, 8)}])
     (name, seen), *others = histograms(Model.open(case.model), case.feeds).items()
     assert (name, others, seen.counts.sum()) == ("weighted", [], 64)
-    assert seen.clip("int8", "max") == pytest.approx(np.abs(case.feeds[0]["x"]).max(), rel=1 / 64)
+    assert seen.clip("max") == pytest.approx(np.abs(case.feeds[0]["x"]).max(), rel=1 / 64)

@@ -37,13 +37,13 @@ class Histogram:
     """The upper edge of each bin that is not empty, rising."""
     counts: Array
 
-    def clip(self, precision: str, method: str) -> float:
-        """The magnitude that the format's largest value should stand for. FP8 gains nothing by clipping."""
-        if precision == "fp8" or method == "max":
+    def clip(self, method: str) -> float:
+        """The magnitude that the format's largest value should stand for. `mse` is for int8."""
+        if method == "max":
             return float(self.magnitudes[-1])
         if method == "percentile":
             return float(self.magnitudes[np.searchsorted(np.cumsum(self.counts), _PERCENTILE * self.counts.sum())])
-        return min(map(float, self.magnitudes[-256:]), key=lambda clip: self.noise(precision, clip))
+        return min(map(float, self.magnitudes[-256:]), key=lambda clip: self.noise("int8", clip))
 
     def noise(self, precision: str, clip: float) -> float:
         """The squared error of rounding and clipping, over the signal's energy."""
@@ -92,11 +92,7 @@ def _types_at_run_time(model: Model, known: Mapping[str, int]) -> dict[str, int]
     """ONNX infers no type from an operator of another domain onwards. ONNX Runtime does."""
     if not (names := [name for node in model.proto.graph.node for name in node.output if name and not known.get(name)]):
         return {}
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    found = Session(replace(model, proto=proto), Settings(graph_level="none")).output_types()
+    found = Session(model.exposing(names, as_float=False), Settings(graph_level="none")).output_types()
     return {name: kind.tensor_type.elem_type for name, kind in found.items()}
 
 
@@ -168,7 +164,5 @@ def _probed(
     for node in model.proto.graph.node:
         proto.graph.node.extend([node, *(probe for name in node.output for probe in waiting.pop(name, ()))])
     proto.graph.node.extend(probe for probes in waiting.values() for probe in probes)
-    if outputs:
-        del proto.graph.output[:]
-        proto.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs)
-    return reference(replace(model, proto=proto), in_order=True)
+    probed = replace(model, proto=proto)
+    return reference(probed.exposing(outputs) if outputs else probed, in_order=True)

@@ -70,7 +70,7 @@ class LayerChoice:
         for precision in sorted(asked & LIMITS.keys()):
             self._require(precision)
         clips = {
-            name: each["max" if precision == "fp8" else route[CALIBRATION]]
+            name: each[_method(precision, route)]
             for name, each in self._calibration(asked).clips.items()
             if (precision := ruled.get(name, route[PRECISION])) in LIMITS
         }
@@ -112,10 +112,10 @@ class LayerChoice:
             return known.ranking or ()
         if self._earlier is not None:
             raise NeedsSamples(f"-{KEEP.name} ranks the layers on sample inputs, which the earlier build did not do")
-        key = route[PRECISION], "max" if route[PRECISION] == "fp8" else route[CALIBRATION]
+        precision, method = key = route[PRECISION], _method(route[PRECISION], route)
         if key not in self._rankings:
-            clips = {name: each[key[1]] for name, each in known.clips.items()}
-            self._rankings[key] = calibration.by_sensitivity(self._model, self._histograms, clips, key[0])
+            clips = {name: each[method] for name, each in known.clips.items()}
+            self._rankings[key] = calibration.by_sensitivity(self._model, self._histograms, clips, precision)
         return self._rankings[key]
 
     def _require_hardware(self) -> None:
@@ -149,7 +149,12 @@ class LayerChoice:
     @cached_property
     def _measured(self) -> Calibration:
         seen = self._histograms.items()
-        return Calibration({name: {way: each.clip("int8", way) for way in calibration.METHODS} for name, each in seen})
+        return Calibration({name: {way: each.clip(way) for way in calibration.METHODS} for name, each in seen})
+
+
+def _method(precision: str, route: Route) -> str:
+    """FP8 gains nothing by clipping."""
+    return "max" if precision == "fp8" else route[CALIBRATION]
 
 
 def _keeps(route: Route) -> bool:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import onnx
 
 from hotroute.core.engine import Progress
 from hotroute.core.errors import Error
@@ -24,7 +23,7 @@ _log = logging.getLogger("hotroute")
 
 def calibrate(model: Model, tensors: Sequence[str], samples: Sequence[Feed], progress: Progress) -> Ranges:
     """For each tensor, the range whose 256 steps give the least squared error. It may clip rare large values."""
-    session = Session(_exposing(model, tensors), Settings())
+    session = Session(model.exposing(tensors), Settings())
 
     def values(earlier_passes: int) -> Iterator[tuple[str, Array]]:
         for done, feed in enumerate(samples, earlier_passes * len(samples)):
@@ -44,14 +43,6 @@ def calibrate(model: Model, tensors: Sequence[str], samples: Sequence[Feed], pro
         counts[name] += _histogram(array, *extremes[name])
     progress("calibrate", 2 * len(samples), 2 * len(samples))
     return {name: _least_error(counts[name], *extremes[name]) for name in tensors}
-
-
-def _exposing(model: Model, tensors: Sequence[str]) -> Model:
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.helper.make_tensor_value_info(t, onnx.TensorProto.FLOAT, None) for t in tensors)
-    return Model(proto, model.weights)
 
 
 def _histogram(array: Array, low: float, high: float) -> Array:

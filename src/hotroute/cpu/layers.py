@@ -46,7 +46,7 @@ def operator(node: onnx.NodeProto) -> str | None:
 def find_layers(model: Model) -> tuple[Layer, ...]:
     graph = model.proto.graph
     constants = {
-        tensor.name: model.weights[tensor.name] if tensor.name in model.weights else to_array(tensor)
+        tensor.name: model.value_of(tensor)
         for tensor in graph.initializer
         if tensor.data_type == onnx.TensorProto.FLOAT
     }

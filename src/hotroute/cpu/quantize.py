@@ -186,12 +186,14 @@ class _Writer:
         return [w, helper.make_node("MatMul", [x, w.output[0]], [output])]
 
     def _convolution(self, layer: Layer, here: str, x: str, output: str) -> list[onnx.NodeProto]:
-        scales, operands = self._scales(layer.weight, axis=0), []
-        if layer.bias is not None:
+        operands = []
+        if layer.bias is None:
+            scales = self._scales(layer.weight, axis=0)
+        else:
             # The bias is added to the integer sums, so a channel with tiny weights needs a scale at which it fits.
             x_scale, _ = self._grid(self._range_of[x])
             least = np.abs(layer.bias) / (x_scale * np.float32(_LARGEST_BIAS))
-            scales = self._scales(layer.weight, axis=0, least=least if scales.ndim else least.max())
+            scales = self._scales(layer.weight, axis=0, least=least if self._recipe.per_channel else least.max())
             bias = self.constant(f"{here}/b", np.rint(layer.bias / (x_scale * scales)).astype(np.int32))
             operands.append(self._widening([bias, self.constant(f"{bias}/scale", x_scale * scales)], axis=0))
         operands.insert(0, self._widening(self._weight(f"{here}/w", layer.weight, scales, axis=0), axis=0))

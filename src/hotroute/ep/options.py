@@ -16,7 +16,7 @@ from hotroute.core.text import parse_shape
 from hotroute.ep.calibration import read_table
 from hotroute.ep.context import GPU_PROVIDER_NAME, PROVIDER_NAME, ContextOptions
 from hotroute.model import Model
-from hotroute.plan.program import MOST_STREAMS
+from hotroute.plan.program import streams_with
 from hotroute.plugins import load_library
 from hotroute.search.journal import read_trials
 from hotroute.search.trial import ranked
@@ -245,7 +245,7 @@ def _route(given: _Given, device: str) -> Route:
     if given.switch("trt_force_timing_cache"):
         terms["trt_force_timing_cache"] = "-tactic.borrow=on"
     if (streams := given.integer("trt_auxiliary_streams", 0, least=-1)) > 0:
-        terms["trt_auxiliary_streams"] = f"-launch.streams={min(streams + 1, MOST_STREAMS)}"
+        terms["trt_auxiliary_streams"] = f"-launch.streams={streams_with(streams)}"
     for source in given.items("trt_tactic_sources"):
         if source.upper() in ("+CUBLAS_LT", "-CUBLAS_LT"):
             terms["trt_tactic_sources"] = f"-matmul.cublaslt={'auto' if source[0] == '+' else 'off'}"

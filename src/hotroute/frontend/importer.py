@@ -21,7 +21,7 @@ from hotroute.frontend.registry import find_lowering
 from hotroute.ir import nodes as ir
 from hotroute.ir import ops
 from hotroute.ir.nodes import Node
-from hotroute.model.wiring import domain_of, live_nodes, nested_nodes, reads
+from hotroute.model.wiring import called_by, domain_of, functions_of, live_nodes, nested_nodes, reads
 from hotroute.plugins import nodes as plugin_nodes
 
 
@@ -69,7 +69,7 @@ class Importer:
 
     def __init__(self, proto: onnx.ModelProto, weights: Mapping[str, Array], inputs: Mapping[str, Node]) -> None:
         self.facts, self._proto = Facts(), proto
-        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
+        self._functions = functions_of(proto)
         self._seen: set[Node] = set()
         self._counted: set[int] = set()
         self._folded_bytes = -limits.FOLDED_BYTES_PER_WEIGHT_BYTE * sum(array.nbytes for array in weights.values())
@@ -112,7 +112,7 @@ class Importer:
         inputs = [self._value(value, scope) if value else None for value in node.input]
         if definition := plugin_nodes.definition_of(node, self._proto):
             results: Sequence[Node] = _named(node, lower_plugin(node, definition, inputs, self.facts))
-        elif function := self._functions.get((domain, node.op_type, node.overload)):
+        elif function := self._functions.get(called_by(node)):
             results = self._call(function, node, inputs, dataclasses.replace(scope, prefix=f"{name}/"))
         else:
             if domain not in scope.opsets:

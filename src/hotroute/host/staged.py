@@ -14,7 +14,6 @@ from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import Array, Feed
 from hotroute.model import Model
-from hotroute.model.weights import to_array
 from hotroute.model.wiring import live_nodes, reads
 from hotroute.plugins import inference, nodes
 from hotroute.plugins.registry import Definition
@@ -40,11 +39,7 @@ class StagedSession:
         groups = list(_groups(proto))
         needed = [{name for _, node in group for name in reads(node)} for group, _ in groups] + [set(self._outputs)]
         direct = needed[-1].union(*(names for names, (_, plugin) in zip(needed, groups, strict=False) if plugin))
-        self._constants = {
-            tensor.name: model.weights[tensor.name] if tensor.name in model.weights else to_array(tensor)
-            for tensor in graph.initializer
-            if tensor.name in direct
-        }
+        self._constants = {tensor.name: model.value_of(tensor) for tensor in graph.initializer if tensor.name in direct}
         self._types |= {name: _type_of(array, array.shape) for name, array in self._constants.items()}
         self._stages: list[tuple[_Plugin | _Segment, set[str]]] = []
         for place, (group, definition) in enumerate(groups):

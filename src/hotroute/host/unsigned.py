@@ -41,9 +41,6 @@ def as_unsigned(model: Model, names: Collection[str]) -> Model:
     unsigned |= {value.name for value in graph.input if value.type.tensor_type.elem_type == TensorProto.UINT8}
     unsigned |= {node.output[0] for node in graph.node if node.op_type == "DynamicQuantizeLinear"}
 
-    def value(name: str) -> Array:
-        return model.weights[name] if name in model.weights else numpy_helper.to_array(stored[name])
-
     for number, node in enumerate(graph.node):
         if node.op_type not in _PLACES:
             continue
@@ -54,12 +51,14 @@ def as_unsigned(model: Model, names: Collection[str]) -> Model:
         shaped_like = zero or ("" if is_product else inputs[1])
         if name not in names or (shaped_like and shaped_like not in stored):
             continue
-        if (is_product and unsigned.isdisjoint((inputs[0], inputs[2]))) or _is_safe(value(name)):
+        if (is_product and unsigned.isdisjoint((inputs[0], inputs[2]))) or _is_safe(model.value_of(stored[name])):
             continue
-        zeros = value(zero) if zero else np.zeros(stored[shaped_like].dims if shaped_like else (), np.int8)
+        zeros = (
+            model.value_of(stored[zero]) if zero else np.zeros(stored[shaped_like].dims if shaped_like else (), np.int8)
+        )
         inputs[place], inputs[zero_place] = f"{name} as uint8", f"zero point {number} as uint8"
         if inputs[place] not in weights:
-            weights[inputs[place]] = _shifted(value(name))
+            weights[inputs[place]] = _shifted(model.value_of(stored[name]))
             graph.initializer.append(reference_to(inputs[place], weights[inputs[place]], inputs[place]))
         graph.initializer.append(numpy_helper.from_array(_shifted(zeros), inputs[zero_place]))
         node.input[:] = inputs

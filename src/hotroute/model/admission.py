@@ -8,9 +8,7 @@ import onnx
 
 from hotroute.core import limits
 from hotroute.core.errors import Error
-from hotroute.model.wiring import domain_of
-
-_Key = tuple[str, str, str]
+from hotroute.model.wiring import FunctionKey, called_by, functions_of
 
 
 @dataclass
@@ -31,8 +29,8 @@ class _Walk:
 
     def __init__(self, proto: onnx.ModelProto, subject: str) -> None:
         self._subject = subject
-        self._functions = {_key(each.domain, each.name, each.overload): each for each in proto.functions}
-        self._measured: dict[_Key, _Extent] = {}
+        self._functions = functions_of(proto)
+        self._measured: dict[FunctionKey, _Extent] = {}
         self._sparse_elements = 0
 
     def graph(self, graph: onnx.GraphProto, subgraphs: int, calls: int) -> _Extent:
@@ -56,7 +54,7 @@ class _Walk:
         self._check(extent, subgraphs, calls)
         for node in nodes:
             _require_text(self._subject, node.name, node.op_type, node.domain, *node.input, *node.output)
-            if self._functions and (key := _key(node.domain, node.op_type, node.overload)) in self._functions:
+            if self._functions and (key := called_by(node)) in self._functions:
                 if key not in self._measured:
                     self._measured[key] = self._body(self._functions[key].node, subgraphs, calls + 1)
                 add(self._measured[key], is_call=True)
@@ -82,7 +80,3 @@ def _require_text(subject: str, *names: str | bytes) -> None:
     for name in names:
         if isinstance(name, bytes):
             raise Error(f"{subject} has the name {name!r:.80}, which is not UTF-8; export or download it again")
-
-
-def _key(domain: str, name: str, overload: str) -> _Key:
-    return domain_of(domain), name, overload

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ from hotroute.core import limits
 from hotroute.core.errors import Error
 from hotroute.core.tensors import FLOAT16, Array, DType, is_float
 from hotroute.model.admission import admit
-from hotroute.model.weights import CarriedData, DataFolder, detach_weights, dtype_of, pack
+from hotroute.model.weights import CarriedData, DataFolder, detach_weights, dtype_of, pack, to_array
 from hotroute.plan.file import Source
 from hotroute.plugins.inference import state_types
 
@@ -115,6 +115,19 @@ class Model:
     def outputs(self) -> tuple[Declared, ...]:
         """An output that is not a tensor of a stated type has the dtype `object`."""
         return tuple(map(declare, self.proto.graph.output))
+
+    def value_of(self, tensor: onnx.TensorProto) -> Array:
+        """Of one of its constants, whether the graph holds the data or not."""
+        return self.weights[tensor.name] if tensor.name in self.weights else to_array(tensor)
+
+    def exposing(self, names: Iterable[str], as_float: bool = True) -> Model:
+        """A copy whose outputs are these tensors: of float32, or else of no stated type."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        del proto.graph.output[:]
+        kind = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None) if as_float else None
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name, type=kind) for name in names)
+        return Model(proto, self.weights)
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:

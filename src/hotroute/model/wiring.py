@@ -6,12 +6,23 @@ import onnx
 
 from hotroute.core.layer_rules import node_name
 
+FunctionKey = tuple[str, str, str]
+
 RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
 """The operators that may draw random numbers start with these."""
 
 
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def functions_of(proto: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {(domain_of(each.domain), each.name, each.overload): each for each in proto.functions}
+
+
+def called_by(node: onnx.NodeProto) -> FunctionKey:
+    """Where `functions_of` has the node's function, if it calls one."""
+    return domain_of(node.domain), node.op_type, node.overload
 
 
 def named_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
@@ -21,11 +32,11 @@ def named_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
 
 def inner_nodes(proto: onnx.ModelProto) -> dict[str, list[tuple[str, str]]]:
     """For each `If` and each call of a function, the name and operator of every node inside it, at any depth."""
-    functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
+    functions = functions_of(proto)
     found: dict[str, list[tuple[str, str]]] = {}
 
     def visit(name: str, node: onnx.NodeProto) -> list[tuple[str, str]]:
-        function = functions.get((domain_of(node.domain), node.op_type, node.overload))
+        function = functions.get(called_by(node))
         bodies = [function.node] if function else [a.g.node for a in node.attribute if node.op_type == "If"]
         inside = []
         for place, inner in (each for body in bodies for each in enumerate(body)):

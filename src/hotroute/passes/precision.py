@@ -62,8 +62,8 @@ class _Need(Flag):
 
 def precision_of(node: Node, graph: Graph, route: Route) -> str:
     """A node that does the work of several ONNX nodes takes the widest precision that a rule gives any of them."""
-    parts = (node, *_scoring(node)) if isinstance(node, ir.Attention) and graph.layers.precisions else (node,)
     rules = graph.layers.precisions
+    parts = (node, *_scoring(node)) if isinstance(node, ir.Attention) and rules else (node,)
     ruled = [rules[name] for part in parts for name in part.origins if name in rules]
     return min(ruled, key=PRECISION.values.index, default=route[PRECISION])
 

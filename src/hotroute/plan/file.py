@@ -90,6 +90,10 @@ class Plan:
     def islands(self) -> tuple[Island, ...]:
         return tuple(island for pipeline in self.pipelines for island in pipeline.islands)
 
+    def suits(self, device: str) -> bool:
+        """Whether its route means anything on `device`. The CPU's knobs are not a GPU's."""
+        return (self.device == "cpu") == (device == "cpu")
+
     @property
     def weights_bytes(self) -> int:
         return sum(chunk.nbytes for chunk in self.weights)

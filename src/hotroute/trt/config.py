@@ -12,7 +12,7 @@ from hotroute.core.errors import Error
 from hotroute.core.knobs import Route
 from hotroute.core.levels import DEFAULT_LEVEL, HIGHEST_LEVEL, TACTIC_BUDGETS
 from hotroute.core.options import BuildOptions
-from hotroute.plan.program import MOST_STREAMS
+from hotroute.plan.program import streams_with
 from hotroute.trt.enums import BuilderFlag, MemoryPoolType, ProfilingVerbosity, TacticSource
 from hotroute.trt.reporting import ILogger
 from hotroute.trt.surface import Choice, Interface, NotOffered
@@ -186,7 +186,7 @@ class IBuilderConfig(Interface):
             if self._borrows:
                 terms.append("-tactic.borrow=on")
             if self._aux_streams > 0:
-                terms.append(f"-launch.streams={min(self._aux_streams + 1, MOST_STREAMS)}")
+                terms.append(f"-launch.streams={streams_with(self._aux_streams)}")
             if not self._sources & _CUBLAS:
                 terms.append("-matmul.cublaslt=off")
         return self._knobs.parse(" ".join(terms)) | self._knobs.parse(self._build_route)

@@ -15,7 +15,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.core.raw import type_name
 from hotroute.core.tensors import FLOAT16, is_float
 from hotroute.model import Declared, Model
-from hotroute.plan.program import MOST_STREAMS
+from hotroute.plan.program import streams_with
 from hotroute.trtexec import flags
 from hotroute.trtexec.arguments import Arguments, Flag
 from hotroute.trtexec.log import log
@@ -96,7 +96,7 @@ def _asked(arguments: Arguments, device: str) -> Iterator[tuple[Flag[Any], str, 
     if flags.LEVEL in arguments:
         yield flags.LEVEL, "tactic.budget", TACTIC_BUDGETS[arguments[flags.LEVEL]]
     if flags.AUX_STREAMS in arguments:
-        yield flags.AUX_STREAMS, "launch.streams", min(arguments[flags.AUX_STREAMS] + 1, MOST_STREAMS)
+        yield flags.AUX_STREAMS, "launch.streams", streams_with(arguments[flags.AUX_STREAMS])
     if arguments[flags.SPARSITY] == "disable":
         yield flags.SPARSITY, "matmul.sparse", "off"
     for source, allowed in (arguments[flags.SOURCES] or {}).items():

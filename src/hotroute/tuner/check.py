@@ -68,7 +68,7 @@ def check(
     """
     opened = read_plan(plan)
     device = device_for(opened, parse_device(device))
-    if (device == "cpu") != (opened.device == "cpu"):
+    if not opened.suits(device):
         own = "cpu" if opened.device == "cpu" else "cuda or sim"
         raise Error(f"On {device}, the plan's model would run without its route, which shows nothing; check on {own}")
     options = BuildOptions.from_json(opened.settings)
@@ -106,13 +106,7 @@ class _Search:
     def departure(self, gate: Gate) -> Departure | None:
         if not (layers := self._layers()):
             return None
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._model.proto)
-        del proto.graph.output[:]
-        proto.graph.output.extend(
-            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in layers
-        )
-        opened = replace(self._model, proto=proto)
+        opened = self._model.exposing(layers)
         expected, actual = list(map(reference(opened), self._feeds)), self._outputs(opened, self._route)
         for tensor, nodes in layers.items():
             verdict = Gate([{tensor: np.ravel(each[tensor])} for each in expected]).judge(
