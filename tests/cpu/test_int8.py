@@ -148,6 +148,14 @@ def test_calibration_clips_a_long_tail_if_that_lowers_the_error():
     assert error(1) < min(error(0.8), error(x.max() / high))
 
 
+def test_a_model_that_is_already_quantized_runs_as_it_is(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(mlp(), path := tmp_path / "q.onnx", reduce_range=True)
+    (theirs,) = onnxruntime().InferenceSession(path).run(None, {"x": X})
+    assert relative_error(hotroute.build(path, device="cpu", precision="int8").run({"x": X})["y"], theirs) < 1e-6
+
+
 def test_a_pruned_filter_keeps_its_bias():
     weight, feed = normal(2, 3, 1, 1) * np.float32([1e-3, 0]).reshape(2, 1, 1, 1), {"x": normal(1, 3, 4, 4) * 100}
     proto = model(

@@ -132,3 +132,13 @@ def test_the_proposed_route_is_tried_with_the_plans_own_interface():
     )
     departure = hotroute.check("a.plan", SAMPLES, "sim").departure
     assert not departure.passes_with_rule
+
+
+def test_the_verdict_stands_when_the_fault_cannot_be_sought(monkeypatch, caplog):
+    def refuse(*_):
+        raise hotroute.Error("No room")
+
+    hotroute.build(model(), "cpu", "int8").save("a.plan")
+    monkeypatch.setattr("hotroute.tuner.check._Search.departure", refuse)
+    checked = hotroute.check("a.plan", SAMPLES, threshold=1e-9)
+    assert (checked.passed, checked.departure) == (False, None) and "cannot be sought. No room" in caplog.text
