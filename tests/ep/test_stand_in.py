@@ -15,6 +15,7 @@ def test_the_gpu_tests_pass_on_the_stand_in():
     pytest.importorskip("cuda.bindings")
     tests = [*sorted(ROOT.glob("tests/ep/test_*.py")), ROOT / "tests/ep/stand_in/faults.py"]
     command = [sys.executable, "-m", "tests.ep.stand_in", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *tests]
+    command += ["-o", "faulthandler_timeout=120"]  # Less than this test has, so that a hang shows the child's stacks.
     environment = os.environ | {"PYTHONPATH": ":".join(sys.path)}
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert result.returncode == 0 and re.search(r"\d+ passed", result.stdout), result.stdout[-4000:] + result.stderr

@@ -6,6 +6,7 @@ answer every time. Outside that work its device memory cannot be touched, so a r
 
 import collections
 import ctypes
+import gc
 import itertools
 import mmap
 import subprocess
@@ -87,6 +88,12 @@ streams = {0: Stream(False)}
 
 
 def install():
+    """From here on, cycles are collected only by `gc.collect`.
+
+    This driver is Python, so the collector could otherwise start inside one of its calls, or inside the simulator,
+    and call it again from a finalizer. That changes its tables under it, and takes the locks in the wrong order.
+    """
+    gc.disable()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "libcuda.so.1")
         command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", library]
