@@ -96,6 +96,17 @@ def test_the_tensorrt_options_write_a_model(path, written):
     assert what_ran(ours) == (1, [])
 
 
+@pytest.mark.parametrize(("path", "written"), [("new", "new/m_ctx.onnx"), ("new/er/c.onnx", "new/er/c.onnx")])
+def test_the_tensorrt_options_make_the_folder(path, written):
+    onnx.save(dense(), "m.onnx")
+    Path("new").write_text("in the way")
+    with pytest.raises(FAILURE, match=r"Cannot make the folder .*new"):
+        session("m.onnx", "cpu", trt_dump_ep_context_model=1, trt_ep_context_file_path=path)
+    Path("new").unlink()
+    session("m.onnx", "cpu", trt_dump_ep_context_model=1, trt_ep_context_file_path=path)
+    assert_matches(session(written, "cpu"), dense(), x=normal(3, 32))
+
+
 def test_the_generic_settings_outrank_the_tensorrt_options():
     trt = {"trt_dump_ep_context_model": 1, "trt_ep_context_file_path": "trt.onnx", "trt_ep_context_embed_mode": 1}
     session(dense(), "cpu", {"ep.context_enable": 0}, **trt)

@@ -96,7 +96,9 @@ class Provider:
         if wanted.written_by_ort or wanted.written_by_us:
             engine = runner.finished_engine()
             if wanted.written_by_us:
-                context.write_model(engine, wanted.destination(graph.path), wanted.embed, *self._interface, weights_in)
+                path = wanted.destination(graph.path)
+                context.make_folder(path)
+                context.write_model(engine, path, wanted.embed, *self._interface, weights_in)
             else:
                 beside = None if wanted.embed else wanted.destination(graph.path)
                 node = context.make_node(engine, name, inputs, outputs, beside, weights_in)
