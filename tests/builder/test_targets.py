@@ -6,6 +6,7 @@ import hotroute
 from hotroute.plan.file import read_plan
 from hotroute.plan.program import Launch, TensorMap
 from tests.compiler.models import CASES, assert_close
+from tests.model.text import model
 
 
 def launches(plan):
@@ -24,6 +25,11 @@ def test_a_plan_is_written_without_a_gpu_and_uses_hopper_features_only_there(tar
     for device, tolerance in (("cpu", 1e-5), ("sim", 5e-3)):
         outputs = hotroute.load(path, device=device).run(case.feeds[0])
         assert_close(outputs, case.expected(case.feeds[0]), tolerance)
+
+
+def test_a_mistyped_target_is_answered_with_the_real_ones():
+    with pytest.raises(hotroute.Error, match=r"for sm_99\. That is none of sm_80, .*sm_90, .*check the target"):
+        hotroute.build(model("(float[8, 8] x) => (float[8, 8] y) { y = Softmax(x) }"), target="sm_99")
 
 
 def test_a_profile_that_cannot_vary_gives_the_static_kernels():

@@ -13,6 +13,8 @@ from hotroute.kernels.tactics import allowed, tactics
 from hotroute.passes.lower import Task
 
 _ATTEMPTS = 12
+_ARCHITECTURES = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+"""CUDA 13.0's, from Ampere on. Others are still tried, since a later Triton may know them."""
 
 
 def choose_by_estimate(
@@ -72,7 +74,9 @@ def first_usable(task: Task, ranked: Sequence[Tactic], pool: CompilePool, target
     if isinstance(task.group, Custom):
         nodes = ", ".join(task.origins)
         raise Error(f"No tactic of the plugin {task.group.recipe.plugin} can be used for {nodes}. {faults[0]}")
-    raise Error(
-        f"No kernel for {', '.join(task.origins) or 'an output'} compiled for sm_{target.capability}. "
-        f'Please report this; device="cpu" runs the model meanwhile. {faults[0]}'
-    )
+    remedy = 'Please report this; device="cpu" runs the model meanwhile.'
+    if target.capability not in _ARCHITECTURES:
+        known = ", ".join(f"sm_{capability}" for capability in _ARCHITECTURES)
+        remedy = f"That is none of {known}; check the target, or upgrade Triton if the GPU is newer."
+    nodes = ", ".join(task.origins) or "an output"
+    raise Error(f"No kernel for {nodes} compiled for sm_{target.capability}. {remedy} {faults[0]}")
