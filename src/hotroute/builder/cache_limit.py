@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hotroute.core.cache_dir import cache_dir
 from hotroute.core.errors import Error
-from hotroute.core.files import replace_atomically
+from hotroute.core.files import make_folder, replace_atomically
 from hotroute.core.text import read_utf8
 
 DEFAULT_BYTES = 2 << 30
@@ -39,10 +39,7 @@ def kernels_limit() -> int:
 
 
 def set_limit(nbytes: int) -> None:
-    try:
-        cache_dir().mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot make the cache folder {cache_dir()}: {error.strerror}") from error
+    make_folder(cache_dir(), f"Cannot make the cache folder {cache_dir()}")
     with replace_atomically(_settings()) as file:
         file.write(json.dumps({"limit_bytes": nbytes}).encode() + b"\n")
 

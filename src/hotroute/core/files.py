@@ -10,6 +10,14 @@ from typing import BinaryIO
 from hotroute.core.errors import Error
 
 
+def make_folder(folder: Path, refusal: str) -> None:
+    """Makes it and its parents, if they are missing. `refusal` starts the error, and the system's reason ends it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"{refusal}: {error.strerror}") from error
+
+
 @contextmanager
 def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` when the block ends, and vanishes if the block raises."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from hotroute import __version__
 from hotroute.builder.timing_cache import own_file, prepare
 from hotroute.core.errors import Error
+from hotroute.core.files import make_folder
 from hotroute.core.options import Profile
 from hotroute.ep.options import Options
 from hotroute.model import Model
@@ -52,9 +53,6 @@ def locked(path: Path) -> Iterator[None]:
 
 def timing_file(path: Path) -> Path | None:
     """Makes `path` ready for a build. It gains the timings of the user's own cache."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot use the cache folder {path.parent}: {error.strerror}") from error
+    make_folder(path.parent, f"Cannot use the cache folder {path.parent}")
     own = own_file()
     return prepare([path, own] if own.is_file() else path)

@@ -64,14 +64,6 @@ def save_context_model(engine: Engine, path: str | os.PathLike[str], embed: bool
     write_model(engine, Path(path), embed, inputs, outputs)
 
 
-def make_folder(path: Path) -> None:
-    """Makes the folder of the model at `path`, as the TensorRT provider does."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot make the folder {path.parent} for the EPContext model: {error.strerror}") from error
-
-
 def write_model(
     engine: Engine,
     path: Path,

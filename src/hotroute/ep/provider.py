@@ -12,7 +12,7 @@ import onnx
 from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
 from hotroute.core.feeds import unknown_name
-from hotroute.core.files import replace_atomically
+from hotroute.core.files import make_folder, replace_atomically
 from hotroute.core.tensors import DType
 from hotroute.cuda.device import CudaDevice
 from hotroute.cuda.driver import PrimaryContext
@@ -97,7 +97,7 @@ class Provider:
             engine = runner.finished_engine()
             if wanted.written_by_us:
                 path = wanted.destination(graph.path)
-                context.make_folder(path)
+                make_folder(path.parent, f"Cannot make the folder {path.parent} for the EPContext model")
                 context.write_model(engine, path, wanted.embed, *self._interface, weights_in)
             else:
                 beside = None if wanted.embed else wanted.destination(graph.path)
