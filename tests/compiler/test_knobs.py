@@ -142,6 +142,7 @@ EFFECTS = {
     "matmul.persistent": Effect("many tiles", tactics_with("persistent"), "off on", base="-matmul.tma=on"),
     "matmul.split_k": Effect("encoder", tactics_with("split"), "off on"),
     "matmul.resident": Effect("encoder", tactics_with("resident"), "off on"),
+    "matmul.uneven": Effect("wide matmuls", kernels_with("acc_rest"), "off on"),
     "matmul.rowwise": Effect("mobile", tactics_with("rowwise"), "off on"),
     "matmul.unroll": Effect(
         "two tilings",
@@ -151,6 +152,7 @@ EFFECTS = {
     ),
     "tactic.stage_operands": Effect("mobile", launches, "off on"),
     "attention.tma": Effect("decoder", tactics_with("tma"), "off on"),
+    "attention.split": Effect("long attention", tactics_with("split"), "off on"),
     "window.unroll": Effect("mobile", tactics_with("1 pixels"), "on off"),
     "launch.dependent": Effect("encoder", kernels_with("hr.wait()"), "off on"),
     "launch.release": Effect("encoder", work_before_the_release, "early started late"),

@@ -1,23 +1,21 @@
 """Flash attention: the softmax is kept as a running maximum and sum, so the scores never leave registers."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 
 from hotroute.core.knobs import Route
 from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, largest, product, typical, unflatten
+from hotroute.core.tensors import FLOAT32
 from hotroute.ir import scalar
 from hotroute.ir.groups import OPERAND_TYPES, Attention
-from hotroute.ir.scalar import Expr, Rewriter, walk
+from hotroute.ir.scalar import Expr, Rewriter
 from hotroute.kernels.formulas import LOG2_E, type_name
 from hotroute.kernels.matmul import dot
+from hotroute.kernels.splits import last_to_finish
 from hotroute.kernels.strided import strided
-from hotroute.kernels.tactic import Candidate, Tactic, Target, power_of_two, trait
+from hotroute.kernels.tactic import Candidate, Target, power_of_two
 from hotroute.kernels.writer import Role, Writer
 from hotroute.plan.program import Pointer, TensorMap
-
-ATTENTION_TMA = trait("attention.tma", "On sm_90 and later, load attention's keys and values with TMA.")
 
 _MINUS_INFINITY = 'float("-inf")'
 _PEELED_LENGTH = 512
@@ -25,46 +23,29 @@ _PEELED_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     m: int
     n: int
     warps: int
     stages: int
-    tma: bool
+    tma: bool = False
+    splits: int = 1
+    """Programs that share a block of rows, each taking a part of the keys. Not with a causal mask."""
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n} w{self.warps} s{self.stages}{' tma' * self.tma}"
+        notes = ["tma"] * self.tma + [f"split {self.splits}"] * (self.splits > 1)
+        return " ".join([f"{self.m}x{self.n} w{self.warps} s{self.stages}", *notes])
 
 
-def attention_tactics(group: Attention, target: Target, route: Route) -> Iterator[Tactic]:
-    heads, rows, keys = (max(typical(size), 1) for size in (product(group.batch), group.m, group.n))
-    width, item = _padded(group.d) + _padded(group.e), group.q.dtype.itemsize
-    prologue = len(walk([group.k, group.v])) - 2
-    has_tma = target.hopper and item == 2 and always_le(1, group.n) and all(_planes(group, name) for name in "kv")
-    most = 64 * 32 if group.precision == "fp32" else 128 * 128
-    for m, warps in ((16, 4), (32, 4), (64, 4), (128, 8), (128, 4)):
-        for n in (16, 32, 64, 128, 256):
-            block = n * width * item
-            useful = n >= min(64, _padded(keys)) or block * 4 > target.shared or group.precision == "fp32"
-            if m > _padded(rows) or n > _padded(keys) or m * n > most or not useful:
-                continue
-            single = always_le(group.n, n)
-            stages = 1 if single else min(3, (target.shared - 8192 - m * width * item) // block)
-            crowded = m * (n + _padded(group.e)) > 32 * warps * 200
-            if stages < 1 or block > target.shared // 2 or crowded or (n == 256 and not single):
-                continue
-            steps = math.ceil(keys / n) * (1 if group.causal is None else 0.75)
-            per_sm = math.ceil(heads * math.ceil(rows / m) / target.multiprocessors)
-            work = m * n * (width / (2048 if m >= 64 else 700) + 1 / 14) + block * (1 + prologue / 4) / 56
-            estimate = (
-                per_sm * steps * work / (1.25 if per_sm > 1 or warps == 8 else 1) + steps * 250 + 500 * (not single)
-            )
-            for tma in (False, True) if has_tma and m >= 64 else (False,):
-                write = partial(_Flash(group, target, route, _Tiling(m, n, warps, stages, tma)).write)
-                yield Tactic(estimate * (0.95 if tma else 1) + 200 * tma, write, frozenset([ATTENTION_TMA] * tma))
+def write_attention(group: Attention, target: Target, route: Route, tiling: Tiling) -> Candidate:
+    return _Flash(group, target, route, tiling).write()
 
 
-def _padded(size: int) -> int:
+def suits_tma(group: Attention) -> bool:
+    return group.q.dtype.itemsize == 2 and always_le(1, group.n) and all(_planes(group, name) for name in "kv")
+
+
+def padded_side(size: int) -> int:
     return max(power_of_two(size), 16)
 
 
@@ -72,7 +53,7 @@ def _planes(group: Attention, name: str) -> tuple[TensorMap, Size, Size] | None:
     """Describes the keys or values as [planes, n, pitch]; also gives this head's plane and first column."""
     column, width = ("d", group.d) if name == "k" else ("e", group.e)
     access = strided(group.k if name == "k" else group.v, "n", column)
-    if access is None or not access.aligned or width != _padded(width) or not isinstance(access.row, int):
+    if access is None or not access.aligned or width != padded_side(width) or not isinstance(access.row, int):
         return None
     size, area = group.operands[access.operand].size, group.n * access.row
     plane, first = access.start // area, access.start % area
@@ -83,22 +64,23 @@ def _planes(group: Attention, name: str) -> tuple[TensorMap, Size, Size] | None:
 
 
 class _Flash:
-    def __init__(self, group: Attention, target: Target, route: Route, tiling: _Tiling) -> None:
+    def __init__(self, group: Attention, target: Target, route: Route, tiling: Tiling) -> None:
         self.group, self.target, self.route, self.tiling = group, target, route, tiling
-        self.depth, self.width = _padded(group.d), _padded(group.e)
+        self.depth, self.width = padded_side(group.d), padded_side(group.e)
+        self.scale = _plain_scale(group.logits)
+        self.factor = (self.scale or 1) * LOG2_E
+        """What turns a difference of two peaks into an exponent of two."""
 
     def write(self) -> Candidate:
         group, tiling = self.group, self.tiling
         blocks, heads = ceil_div(group.m, tiling.m), product(group.batch)
-        self.w = w = Writer(group, self.target, self.route, tiling.warps, heads * blocks)
+        self.w = w = Writer(group, self.target, self.route, tiling.warps, heads * blocks * tiling.splits)
         w.contiguous |= {"dq", "dk", "e"}
-        w.define("pid", Role.SCALAR)
-        program = Index("pid", heads * blocks).dim
+        w.define("tile", Role.SCALAR, f"pid // {tiling.splits}" if tiling.splits > 1 else "pid")
+        tile = Index("tile", heads * blocks).dim
         # With a causal mask the last rows have the most work, so they start first.
         head, block = (
-            (program // blocks, program % blocks)
-            if group.causal is None
-            else (program % heads, blocks - 1 - program // heads)
+            (tile // blocks, tile % blocks) if group.causal is None else (tile % heads, blocks - 1 - tile // heads)
         )
         for axis, position in enumerate(unflatten(head, group.batch)):
             w.define(f"b{axis}", Role.SCALAR, w.size(position))
@@ -120,12 +102,38 @@ class _Flash:
             w.wait([q])
             self._loops(w.padded(q, ["dq"], (tiling.m, self.depth)))
         w.main_loop_done()
-        w.line("acc = acc * hr.fast_rcp(total)[:, None]")
-        if group.zero_nan:
-            w.line("acc = tl.where(total[:, None] > 0, acc, 0.0)")
-        for store in group.stores:
-            w.store(store, ["m", "e"])
+        if tiling.splits > 1:
+            self._join_splits(heads * blocks)
+        else:
+            self._epilogue("acc", "total")
         return w.finish(str(tiling), tiling.stages)
+
+    def _join_splits(self, tiles: Size) -> None:
+        """Each part is relative to its own peak, and is scaled down to the highest."""
+        w, m, width = self.w, self.tiling.m, self.width
+        places = {
+            "top": f"{m * width} + {w.lanes(m)}",
+            "total": f"{m * width + m} + {w.lanes(m)}",
+            "acc": f"{w.lanes(m, Role.ROW)} * {width} + {w.lanes(width, Role.COLUMN)}",
+        }
+        with last_to_finish(w, tiles, self.tiling.splits, FLOAT32, m * (width + 2), places) as parts:
+            shift = self._finite(reduce(lambda a, b: w.named(f"tl.maximum({a}, {b})"), parts["top"]))
+            decays = [w.named(f"hr.fast_exp2(({top} - {shift}) * {self.factor})") for top in parts["top"]]
+            sums = " + ".join(f"{acc} * {decay}[:, None]" for acc, decay in zip(parts["acc"], decays, strict=True))
+            totals = " + ".join(f"{total} * {decay}" for total, decay in zip(parts["total"], decays, strict=True))
+            self._epilogue(w.named(sums), w.named(totals))
+
+    def _epilogue(self, sums: str, total: str) -> None:
+        w = self.w
+        w.line(f"acc = {sums} * hr.fast_rcp({total})[:, None]")
+        if self.group.zero_nan:
+            w.line(f"acc = tl.where({total}[:, None] > 0, acc, 0.0)")
+        for store in self.group.stores:
+            w.store(store, ["m", "e"])
+
+    def _finite(self, peak: str) -> str:
+        """What to subtract from logits with this peak, which is -inf where a mask hides them all."""
+        return self.w.named(f"tl.where({peak} == {_MINUS_INFINITY}, 0.0, {peak})")
 
     def _loops(self, q: str) -> None:
         w, group, tiling = self.w, self.group, self.tiling
@@ -136,12 +144,17 @@ class _Flash:
         if group.causal is not None:
             end = w.named(f"tl.minimum(m0 + {tiling.m + group.causal}, {end})")
             clear = w.named(f"tl.minimum((m0 + {group.causal + 1}) // {tiling.n} * {tiling.n}, {clear})")
-        spans = [("0", end, end != clear)]
-        if end != clear and typical(group.n) >= _PEELED_LENGTH:
-            spans = [("0", clear, False), (clear, end, True)]
-        for first, last, masked in spans:
-            stages = ", num_stages=1" if first != "0" else ""
-            with w.block(f"for start in tl.range({first}, {last}, {tiling.n}{stages})"):
+        begin, ragged = "0", end != clear
+        if tiling.splits > 1:
+            each = w.size(ceil_div(ceil_div(group.n, tiling.n), tiling.splits) * tiling.n)
+            begin = w.named(f"pid % {tiling.splits} * {each}")
+            end = w.named(f"tl.minimum({begin} + {each}, {end})")
+            clear = w.named(f"tl.maximum(tl.minimum({end}, {clear}), {begin})")
+        spans = [(f"{begin}, {end}, {tiling.n}", ragged)]
+        if ragged and typical(group.n) >= _PEELED_LENGTH:
+            spans = [(f"{begin}, {clear}, {tiling.n}", False), (f"{clear}, {end}, {tiling.n}, num_stages=1", True)]
+        for span, masked in spans:
+            with w.block(f"for start in tl.range({span})"):
                 self._columns("start", masked and not is_multiple(group.n, tiling.n))
                 self._block(q, "start", first=False, masked=masked)
 
@@ -159,18 +172,18 @@ class _Flash:
         else:
             k, v = w.padded(self.k, ["dk"], (self.depth, tiling.n)), w.padded(self.v, ["nv"], (tiling.n, self.width))
         w.line(f"scores = {dot(q, k, None, group.precision)}")
-        scale = _plain_scale(group.logits)
+        scale, factor = self.scale, self.factor
         logits = "scores" if scale else w.named(f"tl.broadcast_to({w.value(group.logits)}, [{tiling.m}, {tiling.n}])")
         seen = [w.mask(["n"]), f"(n <= m + {group.causal})" if masked and group.causal is not None else None]
         if any(seen):
             logits = w.named(f"tl.where({' & '.join(filter(None, seen))}, {logits}, {_MINUS_INFINITY})")
         peak = w.named(f"tl.max({logits}, 1)" if first else f"tl.maximum(top, tl.max({logits}, 1))")
         if scale:
-            shift, factor = peak, scale * LOG2_E
+            shift = peak
             exponent = f"{logits} * {factor} - ({peak} * {factor})[:, None]"
         else:
             # A mask may hide a whole block, and -3e38 times log2(e) would overflow: subtract first, and never -inf.
-            shift, factor = w.named(f"tl.where({peak} == {_MINUS_INFINITY}, 0.0, {peak})"), LOG2_E
+            shift = self._finite(peak)
             exponent = f"({logits} - {shift}[:, None]) * {factor}"
         # `tl.exp2` spends three more instructions on subnormal results, which are nothing beside a row's peak of 1.
         weights = w.named(f"hr.fast_exp2({exponent})")

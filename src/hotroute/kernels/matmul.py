@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hotroute.core.knobs import Knob, Route
-from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, largest, minimum, typical
+from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, minimum, typical
 from hotroute.core.tensors import BOOL, FLOAT32, INT32
-from hotroute.ir.groups import Contraction, Operand, Precision, Store
+from hotroute.ir.groups import Contraction, Precision, Store
 from hotroute.ir.scalar import Expr, Rewriter, Tile
+from hotroute.kernels.panels import Panel, panels
+from hotroute.kernels.splits import last_to_finish
 from hotroute.kernels.strided import Strided, strided
-from hotroute.kernels.tactic import Candidate, Counters, Target, power_of_two
+from hotroute.kernels.tactic import Candidate, Target, power_of_two
 from hotroute.kernels.writer import Role, Writer, loads
 from hotroute.plan.program import Pointer, TensorMap
 
@@ -25,12 +27,14 @@ _ROLLED_AREA = {"none": 0, "small": 128 * 128, "all": math.inf}
 _GROUPED_BYTES = 12 << 20
 """When both operands are larger than this, tiles are visited in bands, so that what they share stays in L2."""
 _BAND = 8
+_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
 class Tiling:
     m: int
     n: int
+    """A power of two, or the sum of two."""
     k: int
     warps: int
     stages: int
@@ -44,6 +48,13 @@ class Tiling:
         notes = [self.loads] * (self.loads != "pipelined") + ["persistent"] * self.persistent
         notes += [f"split {self.splits}"] * (self.splits > 1)
         return " ".join([f"{self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}", *notes])
+
+    def room(self, group: Contraction, target: Target) -> int:
+        """About how many such programs fit on a multiprocessor. Each thread has 48 registers beside its tiles."""
+        resident = self.loads == "resident"
+        held = (self.m + self.n) * (max(typical(group.k), 1) if resident else self.k * self.stages)
+        registers = self.m * self.n + 32 * self.warps * 48 + resident * held // 2
+        return max(min(target.shared // (held * group.left.dtype.itemsize), _REGISTERS // registers), 1)
 
 
 def dot(left: str, right: str, accumulator: str | None, precision: Precision) -> str:
@@ -75,8 +86,12 @@ class _Matmul:
         programs = minimum(self.tiles, target.multiprocessors) if tiling.persistent else self.tiles * tiling.splits
         self.w = Writer(group, target, route, tiling.warps, programs)
         self.total = INT32 if group.precision == "int8" else FLOAT32
-        self.column = "j" if group.paired else "n"
-        self.w.contiguous |= {"ka", "kb", self.column}
+        self.panels = panels(group, tiling.n)
+        self.w.contiguous |= {"ka", "kb", *map(self._column, self.panels)}
+
+    def _column(self, panel: Panel) -> str:
+        """The variable that runs along the rows that are stored."""
+        return ("j" if self.group.paired else "n") + panel.suffix
 
     def write(self) -> Candidate:
         w, tiling = self.w, self.tiling
@@ -85,7 +100,7 @@ class _Matmul:
             with w.block(f"for tile in tl.range(pid, {w.size(self.tiles)}, {w.size(w.programs)}, flatten=True)"):
                 self._locate()
                 self._accumulate()
-                self._epilogue()
+                self._finish_tile()
             w.main_loop_done()
             return w.finish(str(tiling), tiling.stages)
 
@@ -93,7 +108,7 @@ class _Matmul:
         self._locate()
         # A small tile has registers to spare, and a short life in which every load's latency shows.
         small = tiling.m * tiling.n <= 32 * 32 * tiling.warps and tiling.splits == 1
-        epilogue = [store.value for store in self.group.stores] if small else []
+        epilogue = [store.value for panel in self.panels for store in panel.stores] if small else []
         if tiling.loads == "resident":
             self._resident(epilogue)
         else:
@@ -101,12 +116,9 @@ class _Matmul:
             w.preload(epilogue)
             self._accumulate()
         w.main_loop_done()
-        if tiling.splits > 1:
-            self._join_splits()
-        else:
-            self._epilogue()
+        self._finish_tile()
         rolled = tiling.loads != "resident" and tiling.m * tiling.n >= _ROLLED_AREA[w.route[UNROLL]]
-        return w.finish(str(tiling), tiling.stages, rolled)
+        return w.finish(str(tiling), tiling.stages, rolled, tiling.room(self.group, w.target))
 
     def _locate(self) -> None:
         """Finds the batch, rows and columns of tile number `tile`."""
@@ -130,9 +142,13 @@ class _Matmul:
         w.line(f"m0 = {row} * {tiling.m}")
         w.line(f"n0 = {column} * {tiling.n}")
         w.tile("m", Role.ROW, "m0", tiling.m, group.m)
-        w.tile("n", Role.COLUMN, "n0", tiling.n, group.n)
-        if group.paired:
-            w.tile("j", Role.COLUMN, f"{column} * {tiling.n // 2}", tiling.n // 2, group.n // 2)
+        ragged = not is_multiple(group.n, tiling.n)
+        for panel in self.panels:
+            columns_here = f"{panel.start} + {w.lanes(panel.width, Role.COLUMN)}"
+            w.define(f"n{panel.suffix}", Role.COLUMN, columns_here, group.n if ragged else None)
+            if group.paired:
+                pairs = f"{column} * {tiling.n // 2} + {panel.first // 2} + {w.lanes(panel.width // 2, Role.COLUMN)}"
+                w.define(self._column(panel), Role.COLUMN, pairs, group.n // 2 if ragged else None)
 
     def _accumulate(self) -> None:
         w, group, tiling = self.w, self.group, self.tiling
@@ -146,21 +162,35 @@ class _Matmul:
                 if each * tiling.splits == steps
                 else f"{first}, tl.minimum({first} + {each}, {steps})"
             )
-        w.line(f"acc = tl.full([{tiling.m}, {tiling.n}], 0, tl.{self.total.name})")
+        for panel in self.panels:
+            w.line(f"{panel.accumulator} = tl.full([{tiling.m}, {panel.width}], 0, tl.{self.total.name})")
         w.define("step", Role.STEP)
         if tiling.loads == "tma":
-            operands = tma_operands(group)
-            assert operands is not None
-            left = w.descriptor(_recipe(operands[0], (group.m, group.k), (tiling.m, tiling.k)))
-            right = w.descriptor(_recipe(operands[1], (group.n, group.k), (tiling.n, tiling.k)))
             with w.block(f"for step in range({span})"):
-                a, b = (w.named(f"{d}.load([{i}, step * {tiling.k}])") for d, i in ((left, "m0"), (right, "n0")))
-                w.line(f"acc = {dot(a, f'tl.trans({b})', 'acc', group.precision)}")
+                self._multiply(*self._copied())
             return
         lanes = self._depth_lanes("", tiling.k)
         with w.block(f"for step in range({span})"):
-            operands_here = self._operands(Index("step", steps).dim * tiling.k, lanes, tiling.k)
-            w.line(f"acc = {dot(*self._tiles(operands_here, lanes, tiling.k), 'acc', group.precision)}")
+            operands = self._operands(Index("step", steps).dim * tiling.k, lanes, tiling.k)
+            self._multiply(*self._tiles(operands, lanes, tiling.k))
+
+    def _multiply(self, left: str, rights: list[str], adding: bool = True) -> None:
+        for panel, right in zip(self.panels, rights, strict=True):
+            product = dot(left, right, panel.accumulator if adding else None, self.group.precision)
+            self.w.line(f"{panel.accumulator} = {product}")
+
+    def _copied(self) -> tuple[str, list[str]]:
+        """This step's tiles, by TMA."""
+        w, group, tiling = self.w, self.group, self.tiling
+        operands = tma_operands(group)
+        assert operands is not None
+
+        def load(access: Strided, rows: Size, start: str, count: int) -> str:
+            descriptor = w.descriptor(_recipe(access, (rows, group.k), (count, tiling.k)))
+            return w.named(f"{descriptor}.load([{start}, step * {tiling.k}])")
+
+        left = load(operands[0], group.m, "m0", tiling.m)
+        return left, [f"tl.trans({load(operands[1], group.n, panel.start, panel.width)})" for panel in self.panels]
 
     def _resident(self, epilogue: list[Expr]) -> None:
         w, tiling, depth = self.w, self.tiling, self.group.k
@@ -175,10 +205,10 @@ class _Matmul:
             lanes = self._depth_lanes(f"_{start}", size)
             chunks.append((self._operands(start, lanes, size), lanes, size))
             start += size
-        w.wait([*(right for (_, right), _, _ in chunks), *epilogue])
+        w.wait([*(right for (_, rights), _, _ in chunks for right in rights), *epilogue])
         w.preload([*(left for (left, _), _, _ in chunks), *epilogue])
         for number, chunk in enumerate(chunks):
-            w.line(f"acc = {dot(*self._tiles(*chunk), 'acc' if number else None, self.group.precision)}")
+            self._multiply(*self._tiles(*chunk), adding=number > 0)
 
     def _depth_lanes(self, suffix: str, size: int) -> tuple[str, str]:
         """Positions within one slice of K: along the left operand's columns, and down the right one's rows."""
@@ -188,60 +218,58 @@ class _Matmul:
         self.w.contiguous.update(names)
         return names
 
-    def _operands(self, start: Size, lanes: tuple[str, str], size: int) -> tuple[Expr, Expr]:
+    def _operands(self, start: Size, lanes: tuple[str, str], size: int) -> tuple[Expr, list[Expr]]:
+        """One slice of K: of the left operand, and of the right one in each panel."""
         w, group = self.w, self.group
         left = group.k - start
         if not (left >= size if isinstance(left, int) else is_multiple(group.k, size)):
             for name in lanes:
                 w.limit([name], f"{name} < {w.size(left)}")
         a, b = (Rewriter({"k": start + Index(name, size).dim}) for name in lanes)
-        return a(group.left), b(group.right)
+        return a(group.left), [b(panel.right) for panel in self.panels]
 
-    def _tiles(self, operands: tuple[Expr, Expr], lanes: tuple[str, str], size: int) -> tuple[str, str]:
+    def _tiles(self, operands: tuple[Expr, list[Expr]], lanes: tuple[str, str], size: int) -> tuple[str, list[str]]:
         left = self.w.padded(operands[0], [lanes[0]], (self.tiling.m, size))
-        return left, self.w.padded(operands[1], [lanes[1]], (size, self.tiling.n))
+        rights = zip(operands[1], self.panels, strict=True)
+        return left, [self.w.padded(right, [lanes[1]], (size, panel.width)) for right, panel in rights]
 
-    def _join_splits(self) -> None:
+    def _finish_tile(self) -> None:
         w, tiling = self.w, self.tiling
-        area = tiling.m * tiling.n
-        parts = w.add(Operand(self.total, largest(self.tiles) * tiling.splits * area))
-        counters = w.add(Counters(INT32, largest(self.tiles)))
-        rows, columns = w.lanes(tiling.m, Role.ROW), w.lanes(tiling.n, Role.COLUMN)
-        cells = w.named(f"{w.pointer(parts, writes=True)} + {rows} * {tiling.n} + {columns}")
-        counter = w.named(f"{w.pointer(counters, writes=True)} + tile")
-        w.line(f"tl.store({cells} + pid * {area}, acc)")
-        w.line("tl.debug_barrier()")  # the one thread that counts must be ordered after every thread's stores
-        with w.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {tiling.splits - 1}'):
-            first = w.named(f"{cells} + tile * {tiling.splits * area}")
-            each = (f'tl.load({first} + {part * area}, cache_modifier=".cg")' for part in range(tiling.splits))
-            w.line(f"total = {' + '.join(each)}")
-            w.line(f"tl.store({counter}, 0)")
-            self._epilogue("total")
+        if tiling.splits == 1:
+            for panel in self.panels:
+                self._epilogue(panel, panel.accumulator)
+            return
+        rows = f"{w.lanes(tiling.m, Role.ROW)} * {tiling.n}"
+        places = {p.accumulator: f"{rows} + {p.first} + {w.lanes(p.width, Role.COLUMN)}" for p in self.panels}
+        with last_to_finish(w, self.tiles, tiling.splits, self.total, tiling.m * tiling.n, places) as parts:
+            for panel in self.panels:
+                self._epilogue(panel, w.named(" + ".join(parts[panel.accumulator])))
 
-    def _epilogue(self, accumulator: str = "acc") -> None:
-        w, group, tiling = self.w, self.group, self.tiling
-        width = tiling.n // 2 if group.paired else tiling.n
-        accumulator = w.named(f"{accumulator}.to(tl.float32)") if self.total == INT32 else accumulator
+    def _epilogue(self, panel: Panel, sums: str) -> None:
+        w, group, tiling, column = self.w, self.group, self.tiling, self._column(panel)
+        width = panel.width // 2 if group.paired else panel.width
+        sums = w.named(f"{sums}.to(tl.float32)") if self.total == INT32 else sums
         if group.paired:
-            w.line(f"even, odd = tl.split(tl.reshape({accumulator}, [{tiling.m}, {width}, 2]))")
+            w.line(f"even{panel.suffix}, odd{panel.suffix} = tl.split(tl.reshape({sums}, [{tiling.m}, {width}, 2]))")
         else:
-            w.provide(Tile(FLOAT32, (), "acc"), accumulator)
-        shape, corner = (group.m, group.n // 2 if group.paired else group.n), f"[m0, n0{' // 2' * group.paired}]"
+            w.provide(Tile(FLOAT32, (), panel.accumulator), sums)
+        shape = group.m, group.n // 2 if group.paired else group.n
+        corner = f"[m0, {panel.start}{' // 2' * group.paired}]"
 
         def descriptor(access: Expr | Store) -> str | None:
-            found = strided(access, "m", self.column) if tiling.loads == "tma" else None
+            found = strided(access, "m", column) if tiling.loads == "tma" else None
             if found is None or not _suits_tma(found) or width * found.dtype.itemsize < 16:
                 return None
             return w.descriptor(_recipe(found, shape, (tiling.m, width)), writes=isinstance(access, Store))
 
-        for load in loads(store.value for store in group.stores):
+        for load in loads(store.value for store in panel.stores):
             if not w.has(load) and (name := descriptor(load)):
                 w.provide(load, f"{name}.load({corner})")
-        for store in group.stores:
+        for store in panel.stores:
             if name := descriptor(store):
                 w.line(f"{name}.store({corner}, tl.broadcast_to({w.value(store.value)}, [{tiling.m}, {width}]))")
             else:
-                w.store(store, ["m", self.column])
+                w.store(store, ["m", column])
 
 
 def _recipe(access: Strided, shape: tuple[Size, Size], block: tuple[int, int]) -> TensorMap:

@@ -11,15 +11,17 @@ from hotroute.core.sizes import Operation, largest, terms, typical
 from hotroute.ir.groups import Contraction
 from hotroute.ir.scalar import Load, variables, walk
 from hotroute.kernels.matmul import Tiling, tma_operands, write_matmul
+from hotroute.kernels.panels import UNEVEN_WIDTHS
+from hotroute.kernels.splits import WORKSPACE_LIMIT
 from hotroute.kernels.tactic import Tactic, Target, power_of_two, trait
 
 TMA = trait("matmul.tma", "On sm_90 and later, move a matmul's tiles with the tensor memory accelerator.")
 PERSISTENT = trait("matmul.persistent", "Keep one program on each multiprocessor, looping over a matmul's tiles.")
 SPLIT_K = trait("matmul.split_k", "Share each tile of a small, deep matmul among several programs.")
 RESIDENT = trait("matmul.resident", "Load all of a small matmul's weights before waiting for its input.")
+UNEVEN = trait("matmul.uneven", "Use tiles whose width is no power of two, to share a matmul's work out evenly.")
 
 _SIDES = (16, 32, 64, 128, 256)
-_SPLIT_BYTES = 32 << 20
 
 
 def matmul_tactics(group: Contraction, target: Target, route: Route) -> Iterator[Tactic]:
@@ -30,13 +32,14 @@ def matmul_tactics(group: Contraction, target: Target, route: Route) -> Iterator
             RESIDENT: tiling.loads == "resident",
             PERSISTENT: tiling.persistent,
             SPLIT_K: tiling.splits > 1,
+            UNEVEN: tiling.n in UNEVEN_WIDTHS,
         }
         traits = frozenset(knob for knob, present in flags.items() if present)
         yield Tactic(model.cycles(tiling), partial(write_matmul, group, target, route, tiling), traits)
 
 
 class _Model:
-    """Constants are in clock cycles and bytes per cycle, fitted to 1,600 timings of float16 tilings on an H200."""
+    """Constants are in clock cycles and bytes per cycle, fitted to 3,200 timings on an H100 and an H200."""
 
     def __init__(self, group: Contraction, target: Target) -> None:
         self.group, self.target = group, target
@@ -55,7 +58,7 @@ class _Model:
 
     def tilings(self) -> Iterator[Tiling]:
         most = 64 * 64 if self.group.precision == "fp32" else 128 * 256 // (1 if self.target.hopper else 2)
-        for m, n in itertools.product(_SIDES, _SIDES):
+        for m, n in (*itertools.product(_SIDES, _SIDES), *self._uneven_sides()):
             too_large = m > max(power_of_two(self.m), 16) or n > max(power_of_two(self.n), 16)
             if too_large or m * n > most or max(m, n) > 8 * min(m, n):
                 continue
@@ -63,6 +66,16 @@ class _Model:
                 for warps in (8,) if m * n > 128 * 128 else (4, 8) if m * n == 128 * 128 else (4,):
                     yield from self._variants(Tiling(m, n, k, warps, 1))
             yield from self._resident(m, n)
+
+    def _uneven_sides(self) -> Iterator[tuple[int, int]]:
+        """The narrowest tiles that need no more columns than an even width does, or that just fill whole waves."""
+        widths = sorted(_SIDES + UNEVEN_WIDTHS)
+        for m in (64, 128):
+            down = self.batch * math.ceil(self.m / m)
+            counts = {math.ceil(self.n / n) for n in _SIDES}
+            counts |= {max(waves * self.target.multiprocessors // down, 1) for waves in (1, 2, 3)}
+            fitting = {next((n for n in widths if n * count >= self.n), 0) for count in counts}
+            yield from ((m, n) for n in UNEVEN_WIDTHS if n in fitting)
 
     def _depths(self, m: int, n: int) -> list[int]:
         wanted = (16, 32) if self.group.precision == "fp32" else (64, 128, 256) if m * n <= 64 * 64 else (64,)
@@ -80,7 +93,7 @@ class _Model:
             splits |= {math.ceil(steps / math.ceil(steps / n)) for n in (min(sms // tiles, 8), min(sms // tiles, 4))}
         for split in sorted(splits):
             workspace = largest(self.group.batch * (self.group.m + base.m) * (self.group.n + base.n)) * 4 * split
-            if split > 1 and (steps < 2 * split or workspace > _SPLIT_BYTES):
+            if split > 1 and (steps < 2 * split or workspace > WORKSPACE_LIMIT):
                 continue
             for stages in self._stage_counts(base, tiles * split, math.ceil(steps / split)):
                 tiling = replace(base, stages=stages, splits=split)
@@ -89,7 +102,9 @@ class _Model:
                     yield replace(tiling, loads="tma")
         stores = sum(store.value.dtype.itemsize for store in self.group.stores) * base.m * base.n
         stages = min((self.target.shared - stores - 1024) // ((base.m + base.n) * base.k * self.item), 5)
-        if self.has_tma and tiles > sms and base.m * base.n >= 128 * 128 and stages >= 3:
+        # In a persistent loop with two dots, each instruction of the tensor cores waits for the one before it.
+        suited = base.m * base.n >= 128 * 128 and base.n not in UNEVEN_WIDTHS
+        if self.has_tma and tiles > sms and suited and stages >= 3:
             yield replace(base, loads="tma", stages=stages, persistent=True)
 
     def _stage_counts(self, base: Tiling, programs: int, steps: int) -> list[int]:
@@ -98,7 +113,12 @@ class _Model:
         deepest = min(8 if programs <= 2 * sms else 4, steps + 1)
         half, whole = (min(self.target.shared // parts // stage, deepest) for parts in (2, 1))
         counts = {whole} if base.warps == 8 else {half, min(whole, 5)} if programs <= sms and half < 4 else {half}
-        return sorted(count for count in counts if count >= min(3, max(steps, 2)))
+        fewest = min(3, max(steps, 2))
+        # Programs that share a multiprocessor hide each other's waits, which can be worth more than a deep pipeline.
+        crowd = min(math.ceil(programs / sms), replace(base, stages=fewest).room(self.group, self.target), 4)
+        if crowd > 1:
+            counts.add(min(self.target.shared // crowd // stage, deepest))
+        return sorted(count for count in counts if count >= fewest)
 
     def _resident(self, m: int, n: int) -> Iterator[Tiling]:
         is_weight = isinstance(self.group.right, Load) and self.group.operands[self.group.right.operand].constant
@@ -122,9 +142,7 @@ class _Model:
         resident = t.loads == "resident"
         steps = math.ceil(math.ceil(self.k / t.k) / t.splits)
         depth = self.k if resident else steps * t.k
-        shared = (t.m + t.n) * (depth if resident else t.k * t.stages) * self.item
-        registers = t.m * t.n + 32 * t.warps * 48 + resident * (t.m + t.n) * depth // 2
-        together = 1 if t.persistent else max(1, min(self.target.shared // shared, 65536 // registers, per_sm))
+        together = 1 if t.persistent else min(t.room(self.group, self.target), per_sm)
         waves = math.ceil(per_sm / together)
 
         moved = (min(t.m, self.m) + min(t.n, self.n) * (1.5 if resident else 1)) * min(depth, self.k) * self.item
@@ -138,4 +156,6 @@ class _Model:
         joining = (t.splits > 1) * (1300 + (t.splits + 1) * t.m * t.n / 8)
         parts = memory, arithmetic, latency
         main = max(parts) + 0.42 * (sum(parts) - max(parts))
-        return main + epilogue + joining + 2500 * (starts - 1) + 440 * starts * (t.loads == "tma") + 300
+        first_slice = 300 if resident else (t.m + t.n) * t.k * self.item / 60
+        total = main + epilogue + joining + 2500 * (starts - 1) + 440 * starts * (t.loads == "tma") + first_slice
+        return total * (1.1 if t.n in UNEVEN_WIDTHS else 1)

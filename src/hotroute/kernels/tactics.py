@@ -7,10 +7,10 @@ from hotroute.core.knobs import Route
 from hotroute.core.sizes import typical
 from hotroute.ir import groups
 from hotroute.ir.groups import Group
-from hotroute.kernels.attention import ATTENTION_TMA, attention_tactics
+from hotroute.kernels.attention_tactics import ATTENTION_TMA, SPLIT_KEYS, attention_tactics
 from hotroute.kernels.custom import Offered, custom_tactics
 from hotroute.kernels.library import CUBLASLT, SPARSE, library_call, library_cycles, sparse_call
-from hotroute.kernels.matmul_tactics import PERSISTENT, RESIDENT, SPLIT_K, TMA, matmul_tactics
+from hotroute.kernels.matmul_tactics import PERSISTENT, RESIDENT, SPLIT_K, TMA, UNEVEN, matmul_tactics
 from hotroute.kernels.pointwise import UNROLL, pointwise_tactics, window_tactics
 from hotroute.kernels.regroup import as_rows, without_epilogue, without_prologues
 from hotroute.kernels.row import row_tactics
@@ -19,7 +19,10 @@ from hotroute.kernels.tactic import Candidate, Tactic, Target, trait
 ROWWISE = trait("matmul.rowwise", "Run a matmul of very few rows as a row reduction, without tensor cores.")
 STAGE_OPERANDS = trait("tactic.stage_operands", "Compute a dot's fused prologue in a kernel of its own after all.")
 
-TRAITS = (CUBLASLT, SPARSE, TMA, PERSISTENT, SPLIT_K, RESIDENT, ROWWISE, STAGE_OPERANDS, ATTENTION_TMA, UNROLL)
+TRAITS = (
+    *(CUBLASLT, SPARSE, TMA, PERSISTENT, SPLIT_K, RESIDENT, UNEVEN, ROWWISE, STAGE_OPERANDS),
+    *(ATTENTION_TMA, SPLIT_KEYS, UNROLL),
+)
 
 _SCALES_COLUMNS = 90
 """The one architecture on which cuBLASLt takes a scale for each column."""
