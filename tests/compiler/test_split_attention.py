@@ -12,7 +12,7 @@ LENGTHS = (1, 70, 129, 640, 1100)
 
 
 def decoding_step(hidden=None, guard=False):
-    """Three queries in two heads, against a growing past. With `hidden`, that is added to the keys that are not seen."""
+    """Three queries in two heads, against a growing past. `hidden` is added to the scores of unseen keys."""
     masked = hidden is not None
     text = f"""(float[2, 3, 32] q, float[2, past, 32] k, float[2, past, 16] v{", bool[3, past] seen" * masked})
         => (float[2, 3, 16] y) {{
@@ -31,10 +31,11 @@ def decoding_step(hidden=None, guard=False):
     return Case(text, constants, feeds, {"k": tuple((2, length, 32) for length in (1, 1000, 1100))})
 
 
-def built(case, device, precision):
-    route = "-tactic.budget=0 -attention.split=on"
+def built(case, device, precision, split="on"):
+    route = f"-tactic.budget=0 -attention.split={split}"
     engine = hotroute.build(case.model, device, precision, route=route, profile=case.profile)
-    assert any(step["kind"] == "attention" and "split" in step["tactic"] for step in engine.describe()["steps"])
+    (tactic,) = (step["tactic"] for step in engine.describe()["steps"] if step["kind"] == "attention")
+    assert ("split" in tactic) == (split == "on")
     return engine
 
 
@@ -62,6 +63,19 @@ def test_parts_with_far_apart_peaks_are_joined_and_a_nan_survives(device_name):
     expected = case.expected(feed)
     assert np.isfinite(expected["y"][0]).all() and np.isnan(expected["y"][1]).all()
     assert_close(built(case, device_name, "fp32").run(feed), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("split", "hidden", "value"),
+    [("on", np.s_[700:], -np.inf), ("on", np.s_[700:], -1e38), ("off", np.s_[:300], -np.inf)],
+)
+def test_the_keys_themselves_may_hide_whole_blocks(split, hidden, value, device_name):
+    case = decoding_step()
+    feed = case.feeds[-1]
+    feed["q"][..., 0], feed["k"][:, hidden, 0] = 2, value
+    expected = case.expected(feed)
+    assert np.isfinite(expected["y"]).all()
+    assert_close(built(case, device_name, "fp32", split).run(feed), expected, 1e-5)
 
 
 @pytest.mark.gpu

@@ -24,6 +24,13 @@ MODELS = {
         {"w": dense(264, 104), "u": dense(264, 104)},
         [{"x": normal(70, 264)}],
     ),
+    "feed-forward": Case(
+        """(float[70, 264] x) => (float[70, 16] y) {
+            a = MatMul(x, w)  b = MatMul(x, u)  c = Tanh(a)  d = Mul(b, c)  y = MatMul(d, down)
+        }""",
+        {"w": dense(264, 160), "u": dense(264, 160), "down": dense(160, 16)},
+        [{"x": normal(70, 264)}],
+    ),
     "convolution": Case(
         "(float[1, 24, 9, 8] x) => (float[1, 192, 9, 8] y) { y = Conv<pads=[1, 1, 1, 1]>(x, w, bias) }",
         {"w": filters(192, 24, 3, 3), "bias": normal(192)},
@@ -40,13 +47,13 @@ WAYS = {
 
 @pytest.fixture
 def run(device_name, monkeypatch):
-    """Builds a model with one tiling for its matmul, and gives the answers and those of ONNX Runtime."""
+    """Builds a model with one tiling for its wide matmul, and gives the answers and those of ONNX Runtime."""
 
     def run(name, precision, tiling):
         case, usual = MODELS[name], estimated.tactics
 
         def tactics(group, target, route):
-            if group.kind not in ("matmul", "conv"):
+            if group.kind not in ("matmul", "conv") or group.n < 100:
                 return usual(group, target, route)
             return [Tactic(0, lambda: write_matmul(group, target, route, tiling))]
 
@@ -75,3 +82,9 @@ def test_each_width(name, width, run):
 @pytest.mark.parametrize(("precision", "limit"), [("fp8", 1e-3), ("int8", 2e-4)])
 def test_eight_bits(precision, limit, way, run):
     assert cosine_loss(*run("residual", precision, Tiling(64, 96, 64, 4, 3, **WAYS[way]))) < limit
+
+
+@pytest.mark.parametrize("width", UNEVEN_WIDTHS)
+@pytest.mark.parametrize(("precision", "limit"), [("fp8", 5e-3), ("int8", 1e-3)])
+def test_gated_bytes_are_stored_by_tma_only_where_it_can_start(precision, limit, width, run):
+    assert cosine_loss(*run("feed-forward", precision, Tiling(64, width, 64, 4, 3, "tma"))) < limit

@@ -11,9 +11,9 @@ from hotroute.ir.groups import OPERAND_TYPES, Attention
 from hotroute.ir.scalar import Expr, Rewriter
 from hotroute.kernels.formulas import LOG2_E, type_name
 from hotroute.kernels.matmul import dot
-from hotroute.kernels.splits import last_to_finish
+from hotroute.kernels.splits import last_to_finish, tile_number
 from hotroute.kernels.strided import strided
-from hotroute.kernels.tactic import Candidate, Target, power_of_two
+from hotroute.kernels.tactic import Candidate, Target, dot_side
 from hotroute.kernels.writer import Role, Writer
 from hotroute.plan.program import Pointer, TensorMap
 
@@ -38,6 +38,7 @@ class Tiling:
 
 
 def write_attention(group: Attention, target: Target, route: Route, tiling: Tiling) -> Candidate:
+    assert tiling.splits == 1 or group.causal is None
     return _Flash(group, target, route, tiling).write()
 
 
@@ -45,15 +46,11 @@ def suits_tma(group: Attention) -> bool:
     return group.q.dtype.itemsize == 2 and always_le(1, group.n) and all(_planes(group, name) for name in "kv")
 
 
-def padded_side(size: int) -> int:
-    return max(power_of_two(size), 16)
-
-
 def _planes(group: Attention, name: str) -> tuple[TensorMap, Size, Size] | None:
     """Describes the keys or values as [planes, n, pitch]; also gives this head's plane and first column."""
     column, width = ("d", group.d) if name == "k" else ("e", group.e)
     access = strided(group.k if name == "k" else group.v, "n", column)
-    if access is None or not access.aligned or width != padded_side(width) or not isinstance(access.row, int):
+    if access is None or not access.aligned or width != dot_side(width) or not isinstance(access.row, int):
         return None
     size, area = group.operands[access.operand].size, group.n * access.row
     plane, first = access.start // area, access.start % area
@@ -66,7 +63,7 @@ def _planes(group: Attention, name: str) -> tuple[TensorMap, Size, Size] | None:
 class _Flash:
     def __init__(self, group: Attention, target: Target, route: Route, tiling: Tiling) -> None:
         self.group, self.target, self.route, self.tiling = group, target, route, tiling
-        self.depth, self.width = padded_side(group.d), padded_side(group.e)
+        self.depth, self.width = dot_side(group.d), dot_side(group.e)
         self.scale = _plain_scale(group.logits)
         self.factor = (self.scale or 1) * LOG2_E
         """What turns a difference of two peaks into an exponent of two."""
@@ -76,7 +73,7 @@ class _Flash:
         blocks, heads = ceil_div(group.m, tiling.m), product(group.batch)
         self.w = w = Writer(group, self.target, self.route, tiling.warps, heads * blocks * tiling.splits)
         w.contiguous |= {"dq", "dk", "e"}
-        w.define("tile", Role.SCALAR, f"pid // {tiling.splits}" if tiling.splits > 1 else "pid")
+        w.define("tile", Role.SCALAR, tile_number(tiling.splits))
         tile = Index("tile", heads * blocks).dim
         # With a causal mask the last rows have the most work, so they start first.
         head, block = (
@@ -178,12 +175,11 @@ class _Flash:
         if any(seen):
             logits = w.named(f"tl.where({' & '.join(filter(None, seen))}, {logits}, {_MINUS_INFINITY})")
         peak = w.named(f"tl.max({logits}, 1)" if first else f"tl.maximum(top, tl.max({logits}, 1))")
-        if scale:
-            shift = peak
-            exponent = f"{logits} * {factor} - ({peak} * {factor})[:, None]"
+        shift = self._finite(peak)
+        if scale and tiling.splits == 1:
+            exponent = f"{logits} * {factor} - ({shift} * {factor})[:, None]"
         else:
-            # A mask may hide a whole block, and -3e38 times log2(e) would overflow: subtract first, and never -inf.
-            shift = self._finite(peak)
+            # A whole block, or a whole part, may be hidden with -3e38. Times log2(e) that overflows: subtract first.
             exponent = f"({logits} - {shift}[:, None]) * {factor}"
         # `tl.exp2` spends three more instructions on subnormal results, which are nothing beside a row's peak of 1.
         weights = w.named(f"hr.fast_exp2({exponent})")

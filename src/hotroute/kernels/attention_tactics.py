@@ -9,9 +9,9 @@ from hotroute.core.knobs import Route
 from hotroute.core.sizes import always_le, ceil_div, largest, product, typical
 from hotroute.ir.groups import Attention
 from hotroute.ir.scalar import walk
-from hotroute.kernels.attention import Tiling, padded_side, suits_tma, write_attention
+from hotroute.kernels.attention import Tiling, suits_tma, write_attention
 from hotroute.kernels.splits import WORKSPACE_LIMIT
-from hotroute.kernels.tactic import Tactic, Target, trait
+from hotroute.kernels.tactic import Tactic, Target, dot_side, trait
 
 ATTENTION_TMA = trait("attention.tma", "On sm_90 and later, load attention's keys and values with TMA.")
 SPLIT_KEYS = trait("attention.split", "Share a long run of keys among several programs, when there are few queries.")
@@ -34,7 +34,7 @@ class _Model:
     def __init__(self, group: Attention, target: Target) -> None:
         self.group, self.target = group, target
         self.heads, self.rows, self.keys = (max(typical(x), 1) for x in (product(group.batch), group.m, group.n))
-        self.width, self.item = padded_side(group.d) + padded_side(group.e), group.q.dtype.itemsize
+        self.width, self.item = dot_side(group.d) + dot_side(group.e), group.q.dtype.itemsize
         self.prologue = len(walk([group.k, group.v])) - 2
         self.has_tma = target.hopper and suits_tma(group)
 
@@ -51,12 +51,12 @@ class _Model:
         for m, warps in ((16, 4), (32, 4), (64, 4), (128, 8), (128, 4)):
             for n in (16, 32, 64, 128, 256):
                 block = n * self.width * self.item
-                useful = n >= min(64, padded_side(self.keys)) or block * 4 > shared or group.precision == "fp32"
-                if m > padded_side(self.rows) or n > padded_side(self.keys) or m * n > most or not useful:
+                useful = n >= min(64, dot_side(self.keys)) or block * 4 > shared or group.precision == "fp32"
+                if m > dot_side(self.rows) or n > dot_side(self.keys) or m * n > most or not useful:
                     continue
                 single = always_le(group.n, n)
                 stages = 1 if single else self._stages(m, n, shared)
-                crowded = m * (n + padded_side(group.e)) > 32 * warps * 200
+                crowded = m * (n + dot_side(group.e)) > 32 * warps * 200
                 if stages >= 1 and block <= shared // 2 and not crowded and (n < 256 or single):
                     yield Tiling(m, n, warps, stages)
 
@@ -68,7 +68,7 @@ class _Model:
         group, sms, steps = self.group, self.target.multiprocessors, math.ceil(self.keys / base.n)
         if group.causal is not None or self._tiles(base) > sms // 2:
             return
-        area = base.m * (padded_side(group.e) + 2)
+        area = base.m * (dot_side(group.e) + 2)
         workspace = max(largest(product(group.batch) * ceil_div(group.m, base.m)), 1) * area * 4
         most = min(_MOST_PARTS, steps // 2, _JOINED // area, WORKSPACE_LIMIT // workspace)
         counts = {min(each * sms // self._tiles(base), most) for each in (1, 2)}
@@ -84,6 +84,6 @@ class _Model:
         moved = t.n * self.width * self.item * (1 + self.prologue / 4)
         work = t.m * t.n * (self.width / (2048 if t.m >= 64 else 700) + 1 / 14) + moved / 56
         looping = steps * 250 + 500 * (not always_le(self.group.n, t.n))
-        joining = (t.splits > 1) * (2500 + (t.splits + 1) * t.m * padded_side(self.group.e) / 8)
+        joining = (t.splits > 1) * (2500 + (t.splits + 1) * t.m * dot_side(self.group.e) / 8)
         total = per_sm * steps * work / (1.25 if per_sm > 1 or t.warps == 8 else 1) + looping + joining
         return total * 0.95 + 200 if t.tma else total

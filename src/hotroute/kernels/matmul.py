@@ -10,7 +10,7 @@ from hotroute.core.tensors import BOOL, FLOAT32, INT32
 from hotroute.ir.groups import Contraction, Precision, Store
 from hotroute.ir.scalar import Expr, Rewriter, Tile
 from hotroute.kernels.panels import Panel, panels
-from hotroute.kernels.splits import last_to_finish
+from hotroute.kernels.splits import last_to_finish, tile_number
 from hotroute.kernels.strided import Strided, strided
 from hotroute.kernels.tactic import Candidate, Target, power_of_two
 from hotroute.kernels.writer import Role, Writer, loads
@@ -49,7 +49,7 @@ class Tiling:
         notes += [f"split {self.splits}"] * (self.splits > 1)
         return " ".join([f"{self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}", *notes])
 
-    def room(self, group: Contraction, target: Target) -> int:
+    def most_together(self, group: Contraction, target: Target) -> int:
         """About how many such programs fit on a multiprocessor. Each thread has 48 registers beside its tiles."""
         resident = self.loads == "resident"
         held = (self.m + self.n) * (max(typical(group.k), 1) if resident else self.k * self.stages)
@@ -104,7 +104,7 @@ class _Matmul:
             w.main_loop_done()
             return w.finish(str(tiling), tiling.stages)
 
-        w.line(f"tile = pid // {tiling.splits}" if tiling.splits > 1 else "tile = pid")
+        w.line(f"tile = {tile_number(tiling.splits)}")
         self._locate()
         # A small tile has registers to spare, and a short life in which every load's latency shows.
         small = tiling.m * tiling.n <= 32 * 32 * tiling.warps and tiling.splits == 1
@@ -118,7 +118,7 @@ class _Matmul:
         w.main_loop_done()
         self._finish_tile()
         rolled = tiling.loads != "resident" and tiling.m * tiling.n >= _ROLLED_AREA[w.route[UNROLL]]
-        return w.finish(str(tiling), tiling.stages, rolled, tiling.room(self.group, w.target))
+        return w.finish(str(tiling), tiling.stages, rolled, tiling.most_together(self.group, w.target))
 
     def _locate(self) -> None:
         """Finds the batch, rows and columns of tile number `tile`."""
@@ -144,10 +144,10 @@ class _Matmul:
         w.tile("m", Role.ROW, "m0", tiling.m, group.m)
         ragged = not is_multiple(group.n, tiling.n)
         for panel in self.panels:
-            columns_here = f"{panel.start} + {w.lanes(panel.width, Role.COLUMN)}"
+            columns_here = f"{panel.first_column} + {w.lanes(panel.width, Role.COLUMN)}"
             w.define(f"n{panel.suffix}", Role.COLUMN, columns_here, group.n if ragged else None)
             if group.paired:
-                pairs = f"{column} * {tiling.n // 2} + {panel.first // 2} + {w.lanes(panel.width // 2, Role.COLUMN)}"
+                pairs = f"{column} * {tiling.n // 2} + {panel.offset // 2} + {w.lanes(panel.width // 2, Role.COLUMN)}"
                 w.define(self._column(panel), Role.COLUMN, pairs, group.n // 2 if ragged else None)
 
     def _accumulate(self) -> None:
@@ -190,7 +190,9 @@ class _Matmul:
             return w.named(f"{descriptor}.load([{start}, step * {tiling.k}])")
 
         left = load(operands[0], group.m, "m0", tiling.m)
-        return left, [f"tl.trans({load(operands[1], group.n, panel.start, panel.width)})" for panel in self.panels]
+        return left, [
+            f"tl.trans({load(operands[1], group.n, panel.first_column, panel.width)})" for panel in self.panels
+        ]
 
     def _resident(self, epilogue: list[Expr]) -> None:
         w, tiling, depth = self.w, self.tiling, self.group.k
@@ -240,25 +242,26 @@ class _Matmul:
                 self._epilogue(panel, panel.accumulator)
             return
         rows = f"{w.lanes(tiling.m, Role.ROW)} * {tiling.n}"
-        places = {p.accumulator: f"{rows} + {p.first} + {w.lanes(p.width, Role.COLUMN)}" for p in self.panels}
+        places = {p.accumulator: f"{rows} + {p.offset} + {w.lanes(p.width, Role.COLUMN)}" for p in self.panels}
         with last_to_finish(w, self.tiles, tiling.splits, self.total, tiling.m * tiling.n, places) as parts:
             for panel in self.panels:
                 self._epilogue(panel, w.named(" + ".join(parts[panel.accumulator])))
 
     def _epilogue(self, panel: Panel, sums: str) -> None:
         w, group, tiling, column = self.w, self.group, self.tiling, self._column(panel)
-        width = panel.width // 2 if group.paired else panel.width
+        width, pitch = (columns // 2 if group.paired else columns for columns in (panel.width, tiling.n))
         sums = w.named(f"{sums}.to(tl.float32)") if self.total == INT32 else sums
         if group.paired:
             w.line(f"even{panel.suffix}, odd{panel.suffix} = tl.split(tl.reshape({sums}, [{tiling.m}, {width}, 2]))")
         else:
             w.provide(Tile(FLOAT32, (), panel.accumulator), sums)
         shape = group.m, group.n // 2 if group.paired else group.n
-        corner = f"[m0, {panel.start}{' // 2' * group.paired}]"
+        corner = f"[m0, {panel.first_column}{' // 2' * group.paired}]"
 
         def descriptor(access: Expr | Store) -> str | None:
             found = strided(access, "m", column) if tiling.loads == "tma" else None
-            if found is None or not _suits_tma(found) or width * found.dtype.itemsize < 16:
+            # Each row of a block must start and end on 16 bytes.
+            if found is None or not _suits_tma(found) or math.gcd(width, pitch) * found.dtype.itemsize % 16:
                 return None
             return w.descriptor(_recipe(found, shape, (tiling.m, width)), writes=isinstance(access, Store))
 

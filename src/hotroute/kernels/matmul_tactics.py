@@ -13,7 +13,7 @@ from hotroute.ir.scalar import Load, variables, walk
 from hotroute.kernels.matmul import Tiling, tma_operands, write_matmul
 from hotroute.kernels.panels import UNEVEN_WIDTHS
 from hotroute.kernels.splits import WORKSPACE_LIMIT
-from hotroute.kernels.tactic import Tactic, Target, power_of_two, trait
+from hotroute.kernels.tactic import Tactic, Target, dot_side, trait
 
 TMA = trait("matmul.tma", "On sm_90 and later, move a matmul's tiles with the tensor memory accelerator.")
 PERSISTENT = trait("matmul.persistent", "Keep one program on each multiprocessor, looping over a matmul's tiles.")
@@ -59,7 +59,7 @@ class _Model:
     def tilings(self) -> Iterator[Tiling]:
         most = 64 * 64 if self.group.precision == "fp32" else 128 * 256 // (1 if self.target.hopper else 2)
         for m, n in (*itertools.product(_SIDES, _SIDES), *self._uneven_sides()):
-            too_large = m > max(power_of_two(self.m), 16) or n > max(power_of_two(self.n), 16)
+            too_large = m > dot_side(self.m) or n > dot_side(self.n)
             if too_large or m * n > most or max(m, n) > 8 * min(m, n):
                 continue
             for k in self._depths(m, n):
@@ -79,7 +79,7 @@ class _Model:
 
     def _depths(self, m: int, n: int) -> list[int]:
         wanted = (16, 32) if self.group.precision == "fp32" else (64, 128, 256) if m * n <= 64 * 64 else (64,)
-        found = {min(min(k * 2 // self.item, 256) if k > 32 else k, max(power_of_two(self.k), 16)) for k in wanted}
+        found = {min(min(k * 2 // self.item, 256) if k > 32 else k, dot_side(self.k)) for k in wanted}
         whole = self.run or self.k
         if whole % min(found) and (divisor := math.gcd(whole, min(found))) >= 32:
             found.add(divisor)
@@ -115,9 +115,9 @@ class _Model:
         counts = {whole} if base.warps == 8 else {half, min(whole, 5)} if programs <= sms and half < 4 else {half}
         fewest = min(3, max(steps, 2))
         # Programs that share a multiprocessor hide each other's waits, which can be worth more than a deep pipeline.
-        crowd = min(math.ceil(programs / sms), replace(base, stages=fewest).room(self.group, self.target), 4)
-        if crowd > 1:
-            counts.add(min(self.target.shared // crowd // stage, deepest))
+        fitting = replace(base, stages=fewest).most_together(self.group, self.target)
+        if (together := min(math.ceil(programs / sms), fitting, 4)) > 1:
+            counts.add(min(self.target.shared // together // stage, deepest))
         return sorted(count for count in counts if count >= fewest)
 
     def _resident(self, m: int, n: int) -> Iterator[Tiling]:
@@ -131,7 +131,7 @@ class _Model:
             # Triton spreads the warps of a chain of dots along one side of the tile only.
             spreads = self.k <= 256 or m >= 16 * warps or (m < 64 and m < n >= 8 * warps)
             if spreads and (inputs + m * n) / (32 * warps) <= 200 and (warps == 4 or (m + n) * self.k > 1 << 15):
-                yield Tiling(m, n, min(256, max(power_of_two(self.k), 16)), warps, 1, "resident")
+                yield Tiling(m, n, min(256, dot_side(self.k)), warps, 1, "resident")
 
     def _tiles(self, tiling: Tiling) -> int:
         return self.batch * math.ceil(self.m / tiling.m) * math.ceil(self.n / tiling.n)
@@ -142,7 +142,7 @@ class _Model:
         resident = t.loads == "resident"
         steps = math.ceil(math.ceil(self.k / t.k) / t.splits)
         depth = self.k if resident else steps * t.k
-        together = 1 if t.persistent else min(t.room(self.group, self.target), per_sm)
+        together = 1 if t.persistent else min(t.most_together(self.group, self.target), per_sm)
         waves = math.ceil(per_sm / together)
 
         moved = (min(t.m, self.m) + min(t.n, self.n) * (1.5 if resident else 1)) * min(depth, self.k) * self.item

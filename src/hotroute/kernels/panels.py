@@ -14,9 +14,9 @@ UNEVEN_WIDTHS = (80, 96, 144, 160, 192)
 
 @dataclass(frozen=True)
 class Panel:
-    """`width` columns of a tile, from `first`. Its variables and tiles have the group's names, plus `suffix`."""
+    """`width` columns of a tile, from `offset`. Its variables and tiles have the group's names, plus `suffix`."""
 
-    first: int
+    offset: int
     width: int
     suffix: str
     right: Expr
@@ -27,9 +27,9 @@ class Panel:
         return f"acc{self.suffix}"
 
     @property
-    def start(self) -> str:
-        """Its first column in the whole product."""
-        return f"(n0 + {self.first})" if self.first else "n0"
+    def first_column(self) -> str:
+        """The text of its first column in the whole product."""
+        return f"(n0 + {self.offset})" if self.offset else "n0"
 
 
 def panels(group: Contraction, width: int) -> list[Panel]:

@@ -13,13 +13,18 @@ WORKSPACE_LIMIT = 32 << 20
 """The most bytes of parts that a tactic may keep."""
 
 
+def tile_number(splits: int) -> str:
+    """The tile that this program works on. Those that share one are neighbours."""
+    return f"pid // {splits}" if splits > 1 else "pid"
+
+
 @contextmanager
 def last_to_finish(
     w: Writer, tiles: Size, splits: int, dtype: DType, area: int, places: Mapping[str, str]
 ) -> Iterator[dict[str, list[str]]]:
     """A block that one program runs for each tile, given every part of each variable, in a fixed order.
 
-    Program `pid` works on `tile`, which is `pid // splits`. It has `area` elements of `dtype`, and `places` says
+    The kernel must have its `tile_number` in `tile`. Each program has `area` elements of `dtype`, and `places` says
     where in them each of its variables goes.
     """
     parts = w.pointer(w.add(Operand(dtype, largest(tiles) * splits * area)), writes=True)

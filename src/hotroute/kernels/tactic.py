@@ -90,3 +90,8 @@ class Tactic:
 def power_of_two(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def dot_side(n: int) -> int:
+    """The least side of a dot's tile that holds `n` elements."""
+    return max(power_of_two(n), 16)

@@ -371,13 +371,13 @@ class Writer:
             for arg in expr.args
         ]
 
-    def finish(self, tactic: str, stages: int = 1, rolled: bool = False, room: int | None = None) -> Candidate:
-        """`room` is how many programs fit on a multiprocessor, if known. Registers are not saved up for more."""
+    def finish(self, tactic: str, stages: int = 1, rolled: bool = False, fitting: int | None = None) -> Candidate:
+        """At most `fitting` programs fit on a multiprocessor, so registers are not kept back for more."""
         names = sorted(self._parameters)
         text = "\n".join([f"def {self.group.kind}({', '.join(names)}):", *self._lines, ""])
         signature = tuple(self._parameters[name][0] for name in names)
         blocks = -(-typical(self.programs) // self.target.multiprocessors)
-        blocks = min(blocks, room or blocks)
+        blocks = min(blocks, fitting or blocks)
         roomy = self.route[SPEND_REGISTERS] and blocks * self.warps <= 16
         source = KernelSource(self.group.kind, text, signature, self.warps, stages, blocks * roomy, rolled=rolled)
         arguments = tuple(self._parameters[name][1] for name in names)
