@@ -64,9 +64,9 @@ class _Model:
         return min(3, (shared - 8192 - m * self.width * self.item) // (n * self.width * self.item))
 
     def _splits(self, base: Tiling) -> Iterator[Tiling]:
-        """As many parts as give each multiprocessor one program, or two. Joining costs more than a busy GPU gains."""
+        """Parts for one or two programs on each multiprocessor. With many queries, joining costs more than it gains."""
         group, sms, steps = self.group, self.target.multiprocessors, math.ceil(self.keys / base.n)
-        if group.causal is not None or self._tiles(base) > sms // 2:
+        if group.causal is not None or self.keys < 4 * self.rows or self._tiles(base) > sms // 2:
             return
         area = base.m * (dot_side(group.e) + 2)
         workspace = max(largest(product(group.batch) * ceil_div(group.m, base.m)), 1) * area * 4

@@ -190,9 +190,8 @@ class _Matmul:
             return w.named(f"{descriptor}.load([{start}, step * {tiling.k}])")
 
         left = load(operands[0], group.m, "m0", tiling.m)
-        return left, [
-            f"tl.trans({load(operands[1], group.n, panel.first_column, panel.width)})" for panel in self.panels
-        ]
+        rights = [load(operands[1], group.n, panel.first_column, panel.width) for panel in self.panels]
+        return left, [f"tl.trans({right})" for right in rights]
 
     def _resident(self, epilogue: list[Expr]) -> None:
         w, tiling, depth = self.w, self.tiling, self.group.k

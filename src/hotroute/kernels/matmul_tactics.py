@@ -39,7 +39,7 @@ def matmul_tactics(group: Contraction, target: Target, route: Route) -> Iterator
 
 
 class _Model:
-    """Constants are in clock cycles and bytes per cycle, fitted to 3,200 timings on an H100 and an H200."""
+    """Constants are in clock cycles and bytes per cycle, fitted to timings on an H100 and an H200."""
 
     def __init__(self, group: Contraction, target: Target) -> None:
         self.group, self.target = group, target
