@@ -12,6 +12,7 @@ NOT_RUN = {
     "python -m benchmarks.run": "needs a GPU and PyTorch",
     "python -m benchmarks.tuned": "needs a GPU, and the benchmark's exports",
     "python -m benchmarks.dynamic": "needs a GPU and PyTorch",
+    "python -m benchmarks.decoding": "times kernels on a GPU",
     "python -m benchmarks.depth": "is a measurement, with six cold builds",
     "dask scheduler": "listens on another machine's address",
     "dask worker": "needs that scheduler",
