@@ -1,5 +1,6 @@
 """Values that OpenVINO gets wrong give the right answer, or the error that ONNX asks for."""
 
+import re
 import subprocess
 import sys
 
@@ -128,6 +129,27 @@ def test_a_nan_that_the_model_makes_stays_one(first, x):
     session = opened(f"(float[2] x) => (float[2] y) {{ {first} y = Relu(v) }}", **constants)
     assert (session.run_alone({"x": np.float32([1, 1])})["y"] >= 0).all()
     assert np.isnan(session.run({"x": np.float32([x, x])})["y"]).all()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "b = MatMul(a, w)",
+        "b = Gemm<transB = 1, alpha = 2.0>(a, w)",
+        "s = Mul(a, a) b = MatMul(s, signs)",
+        "d = Div(a, small) b = MatMul(d, signs)",
+        "i = Unsqueeze(a, last) c = Conv(i, kernel) b = Squeeze(c, last)",
+        "s = Sigmoid(a) t = Add(s, small) d = Div(a, t) p = Pow(d, three) b = MatMul(p, signs)",
+    ],
+)
+def test_an_overflow_that_builds_up_gives_onnxruntimes_nan(layer):
+    layers = [re.sub(r"\b([a-z])\b(?<!w)", rf"\g<1>{n}", layer) + f" a{n + 1} = Identity(b{n})" for n in range(12)]
+    text = f"(float[1, 2] a0) => (float[1, 2] y) {{ {' '.join(layers)} v = Sub(a12, a12) y = Relu(v) }}"
+    signs = np.float32([[1, 1], [1, -0.5]])
+    constants = {"w": 1e3 * signs, "kernel": 1e3 * signs[..., None], "signs": signs, "small": np.float32(1e-3)}
+    session = opened(text, **constants, three=np.float32(3), last=[-1])
+    assert not session.run_alone({"a0": np.float32([[1e-30, 0]])})["y"].any()
+    assert np.isnan(session.run({"a0": np.float32([[1e6, 1e5]])})["y"]).all()
 
 
 def test_masks_of_any_size_stay_on_openvino():

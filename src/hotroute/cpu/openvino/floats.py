@@ -1,7 +1,7 @@
 """Where a model can make NaN, which OpenVINO's `Relu`, `Max`, `Exp` and others turn into a number.
 
 Watching those operators would stop their fusion. So the causes are watched: an operand outside its domain, an infinite
-constant, and whatever can overflow from ordinary values in a step or two.
+constant, and whatever can overflow from ordinary values in one step. `magnitudes.py` covers what builds up.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from hotroute.model.weights import to_array
 Hazard: TypeAlias = tuple[str, Callable[..., Any], tuple[str, ...]]
 """What it means if a condition fails, the condition, and the tensors that it takes."""
 
-_LARGE = 2.0**40
+LARGE = 2.0**40
 """A product of three such values is still finite."""
 _COPIES = MOVES | {"Cast", "Neg", "Pad", "Trilu", "Where"}
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "Shape")
-_DOMAIN, _OVERFLOW = "has an operand outside its domain", "has an operand that may lead to an overflow"
+_DOMAIN, OVERFLOW = "has an operand outside its domain", "has an operand that may lead to an overflow"
 _NOT_FINITE = "gets NaN or an infinity from the model's constants"
 
 
@@ -32,13 +32,15 @@ class FloatHazards:
     """`of` takes the nodes in the graph's order."""
 
     def __init__(self, graph: TypedGraph) -> None:
-        self._graph, self._signs = graph, _Signs(graph)
+        self._graph, self.signs = graph, _Signs(graph)
         self._readers: dict[str, list[NamedNode]] = defaultdict(list)
         for node in graph.nodes:
             for name in node.proto.input:
                 self._readers[name].append(node)
         self._fed = {each.name for each in graph.model.inputs if graph.type_of(each.name) == TensorProto.FLOAT}
         """The float inputs that nothing has checked yet, and their copies."""
+        self.moderate: set[str] = set()
+        """Those that a run checks against `LARGE`."""
         self._not_finite = {name for name, value in graph.constants.items() if not _is_finite(value)}
 
     def of(self, node: NamedNode) -> Iterator[Hazard]:
@@ -53,7 +55,8 @@ class FloatHazards:
                 self._fed.update(node.proto.output)
             elif node.op not in _COMPARISONS and not self._masks_a_softmax(node):
                 self._fed.remove(name)
-                yield _OVERFLOW, lambda x: max(-x.min(initial=0), x.max(initial=0)) < _LARGE, (name,)
+                self.moderate.add(name)
+                yield OVERFLOW, lambda x: max(-x.min(initial=0), x.max(initial=0)) < LARGE, (name,)
 
     def _from_constants(self, node: NamedNode) -> Iterator[Hazard]:
         operands = [name for name in node.proto.input if name in self._not_finite]
@@ -67,7 +70,7 @@ class FloatHazards:
         elif node.op in ("Clip", "Max", "Min", "MaxPool"):  # An infinite bound, or padding, is usually not chosen.
             yield _NOT_FINITE, lambda *xs: not any(np.isnan(x).any() for x in xs), tuple(operands)
             yield _NOT_FINITE, _is_finite, (node.proto.output[0],)
-        elif _is_row_softmax(node) or (len(operands) == 1 and self._masks_a_softmax(node)):
+        elif is_row_softmax(node) or (len(operands) == 1 and self._masks_a_softmax(node)):
             yield _NOT_FINITE, _has_finite_peaks, tuple(operands)
         else:
             yield from ((_NOT_FINITE, _is_finite, (name,)) for name in operands)
@@ -75,25 +78,25 @@ class FloatHazards:
     def _from_operands(self, node: NamedNode) -> Iterator[Hazard]:
         x = node.input(1 if node.op == "Div" else 0)
         if node.op == "Exp":
-            yield _OVERFLOW, lambda x: (x < np.log(_LARGE)).all(), (x,)
+            yield OVERFLOW, lambda x: (x < np.log(LARGE)).all(), (x,)
         elif node.op == "Pow":
             power = self._graph.constants.get(node.input(1))
             if power is None or not np.isin(power, (0, 1, 2, 3)).all():
                 yield _DOMAIN, _has_a_moderate_power, (x, node.input(1))
-        elif x in self._signs.positive:
+        elif x in self.signs.positive:
             return
         elif node.op in ("Div", "Reciprocal"):
-            yield _DOMAIN, lambda x: (np.abs(x) > 1 / _LARGE).all(), (x,)
+            yield _DOMAIN, lambda x: (np.abs(x) > 1 / LARGE).all(), (x,)
         elif node.op == "Log":
             yield _DOMAIN, lambda x: (x > 0).all(), (x,)
-        elif node.op == "Sqrt" and x not in self._signs.not_negative:
+        elif node.op == "Sqrt" and x not in self.signs.not_negative:
             yield _DOMAIN, lambda x: (x >= 0).all(), (x,)
 
     def _masks_a_softmax(self, node: NamedNode) -> bool:
-        return node.op == "Add" and all(map(_is_row_softmax, self._readers[node.proto.output[0]] or [node]))
+        return node.op == "Add" and all(map(is_row_softmax, self._readers[node.proto.output[0]] or [node]))
 
 
-def _is_row_softmax(node: NamedNode) -> bool:
+def is_row_softmax(node: NamedNode) -> bool:
     return node.op == "Softmax" and node.attributes.get("axis", -1) == -1
 
 
@@ -107,7 +110,7 @@ def _has_finite_peaks(rows: Array) -> bool:
 
 def _has_a_moderate_power(base: Array, exponent: Array) -> bool:
     with np.errstate(all="ignore"):
-        return bool((np.abs(np.power(base, exponent)) < _LARGE).all())
+        return bool((np.abs(np.power(base, exponent)) < LARGE).all())
 
 
 class _Signs:

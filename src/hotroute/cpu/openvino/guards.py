@@ -20,6 +20,7 @@ from hotroute.core.tensors import Array
 from hotroute.cpu.openvino import bf16
 from hotroute.cpu.openvino.floats import FloatHazards
 from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph
+from hotroute.cpu.openvino.magnitudes import Magnitudes
 from hotroute.model import Model
 from hotroute.model.weights import to_array
 
@@ -53,6 +54,7 @@ class Guarded:
 
 def add_guards(graph: TypedGraph, in_bf16: bool) -> Guarded:
     writer, floats, small = _GuardedGraph(graph), FloatHazards(graph), _small_integers(graph)
+    magnitudes = Magnitudes(graph, floats)
     masks = {node.proto.output[0] for node in bf16.masks(graph)} if in_bf16 else set()
     for node in graph.nodes:
         rewritten = onnx.NodeProto()
@@ -65,7 +67,7 @@ def add_guards(graph: TypedGraph, in_bf16: bool) -> Guarded:
             _guard_cast(node, graph, writer, is_mask=node.proto.output[0] in masks)
         elif graph.type_of(node.input(1 if node.op == "Where" else 0)) in INTEGERS:
             _guard_integers(node, rewritten, graph, small, writer)
-        for cause, condition, tensors in floats.of(node):
+        for cause, condition, tensors in [*floats.of(node), *magnitudes.of(node)]:
             writer.guard(node, cause, condition, *tensors)
         if node.op == "Abs":  # OpenVINO moves it before a Concat, even one that other nodes read.
             rewritten.op_type = "Max"
