@@ -1,7 +1,10 @@
 """The backend against PyTorch's eager results."""
 
+import ctypes
 import gc
+import os
 import runpy
+import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -18,7 +21,7 @@ from torch.testing import assert_close  # noqa: E402
 from hotroute import Error  # noqa: E402
 from hotroute.torch import backend, tune  # noqa: E402
 from hotroute.torch.runner import TensorRunner  # noqa: E402
-from hotroute.torch.weights import _numpy_sees, stamps  # noqa: E402
+from hotroute.torch.weights import stamps  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,14 +39,43 @@ def test_parameters_and_buffers_are_constants_and_outputs_are_fresh(builds):
     assert [len(engine["inputs"]) for engine in builds] == [1]
 
 
-def test_a_write_through_an_earlier_numpy_view_changes_the_stamp():
-    weight = nn.Linear(4, 4).weight
-    view = weight.detach().numpy()
-    before = stamps([weight])
-    view[0, 0] += 1
-    assert stamps([weight]) != before
-    del view
-    assert not _numpy_sees(weight.untyped_storage())
+def test_a_write_by_an_address_taken_earlier_is_seen(builds):
+    model, x = nn.Sequential(nn.Linear(8, 4)), torch.randn(2, 8)
+    fast, last = compiled(model), ctypes.c_float.from_address(model[0].weight.data_ptr() + 31 * 4)
+    for value in (5, 5, 7):
+        last.value = value
+        assert_close(fast(x), model(x))
+    assert len(builds) == 2
+
+
+def test_frozen_weights_are_read_once(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(8, 4)), torch.randn(2, 8)
+    fast = compiled(model, frozen=True)
+    fast(x)
+    monkeypatch.setattr("hotroute.torch.compiled.stamps", None)
+    assert_close(fast(x), model(x))
+
+
+def check_the_gpus_hash(device):
+    from hotroute.torch.gpu_digests import digests
+
+    memory = torch.randint(0, 256, [70_000], dtype=torch.uint8, device=device)
+    bounds = [(0, 70_000), (3, 65_600), (5, 9), (16, 48), (7, 7)]
+    spans = tuple((memory.data_ptr() + start, end - start) for start, end in bounds)
+    for place in (0, 2, 3, 8, 9, 15, 16, 47, 48, 65_551, 65_552, 65_599, 65_600, 69_999):
+        before = digests(memory.device, spans)
+        memory[place] ^= 128
+        changed = [a != b for a, b in zip(before, digests(memory.device, spans), strict=True)]
+        assert changed == [start <= place < end for start, end in bounds], place
+    before = digests(memory.device, spans)
+    memory[16:48] = memory[16:48].roll(8)
+    assert digests(memory.device, spans)[3] != before[3]
+
+
+def test_the_gpus_hash_covers_each_byte_of_a_span_and_no_other():
+    pytest.importorskip("triton")
+    code = "from tests.torch_backend.test_backend import check_the_gpus_hash as check; check('cpu')"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_every_way_to_write_a_weight_changes_its_stamp():
@@ -98,13 +130,13 @@ def test_the_two_zeros_are_different_numbers():
         assert_close(fast(x, divisor), x / divisor)
 
 
-def test_a_weight_that_cannot_be_watched_is_an_input(builds, caplog):
+def test_a_weight_in_a_numpy_array_is_built_in_and_watched(builds):
     model, x, values = nn.Sequential(nn.Linear(8, 4)), torch.randn(2, 8), np.ones((4, 8), np.float32)
     model[0].weight = nn.Parameter(torch.from_numpy(values))
     for _ in range(2):
         values *= 2
         assert_close(compiled(model)(x), model(x))
-    assert len(builds) == 1 and "not built in" in caplog.text
+    assert [len(engine["inputs"]) for engine in builds] == [1, 1]
 
 
 def test_an_engine_goes_with_its_weights():
@@ -300,3 +332,22 @@ def test_cuda_runs_follow_the_current_stream_and_the_weights(builds):
         model[0].weight.data.neg_()
         assert_close(fast(x), model(x))
     assert [len(engine["inputs"]) for engine in builds] == [1, 1]
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_that_write_weights_or_hold_the_model_are_never_stale():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    check_the_gpus_hash("cuda")
+    model, x = nn.Sequential(nn.Linear(64, 32)).cuda(), torch.randn(4, 64, device="cuda")
+    fast = compiled(model, strict=False, route="-tactic.budget=0")
+    update, inference = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(update):
+        model[0].weight[3, 5] += 1
+    fast(x)
+    with torch.cuda.graph(inference):
+        y = fast(x)
+    for _ in range(3):
+        update.replay()
+        inference.replay()
+        assert_close([fast(x), y], [model(x)] * 2)

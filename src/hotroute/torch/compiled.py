@@ -39,7 +39,8 @@ def backend(
     """Compiles one graph. A graph that an engine cannot stand in for is left to PyTorch, with a warning.
 
     Args:
-        options: `device`, `precision`, `route` and `strict`, as for `hotroute.build`.
+        options: `device`, `precision`, `route` and `strict`, as for `hotroute.build`. With `frozen`, you promise that
+            no weight changes, and calls do not check.
     """
     if mode is not None:
         raise Error(f"The hotroute backend has no mode {mode!r}; give options={{'route': ...}}")
@@ -78,7 +79,7 @@ class _Instance:
         self.runners.clear()
         self.changes.update(i for (i, old), new in zip(self.constants.items(), now, strict=True) if new != old)
         pairs = zip(self.constants, now, strict=True)
-        self.constants = {i: new for i, new in pairs if new and self.changes[i] <= _CHANGES_BUILT_IN}
+        self.constants = {i: new for i, new in pairs if self.changes[i] <= _CHANGES_BUILT_IN}
 
 
 class _Compiled:
@@ -92,6 +93,11 @@ class _Compiled:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._is_captured_with_weights():
+            _decline(
+                Unsupported("a CUDA graph would not see its weights change; give the option frozen"), self._options
+            )
+            return self._captured.module.forward(*arguments)
         with self._lock:
             runner = None if self._declined else self._runner(arguments)
         if runner is None:
@@ -112,6 +118,10 @@ class _Compiled:
             return results
         tensors = iter(outputs)
         return tuple(next(tensors) if isinstance(size, tuple) else size for size in sizes)
+
+    def _is_captured_with_weights(self) -> bool:
+        watches = self._device.startswith("cuda") and self._captured.weights and not self._options.frozen
+        return bool(watches and torch.cuda.is_current_stream_capturing())
 
     def _runner(self, arguments: Sequence[Any]) -> TensorRunner | None:
         instance, numbers = self._instance(arguments), self._captured.number_values(arguments)
@@ -143,15 +153,10 @@ class _Compiled:
         weights = [arguments[i] for i in self._captured.weights]
         key = tuple(map(id, weights))
         if instance := self._instances.get(key):
-            instance.refresh(arguments)
+            if not self._options.frozen:
+                instance.refresh(arguments)
             return instance
-        constants = {i: stamp for i, stamp in zip(self._captured.weights, stamps(weights), strict=True) if stamp}
-        if unwatched := len(weights) - len(constants):
-            _log.warning(
-                "%d weights are in mapped or shared memory, so they are not built in, which is slower. "
-                "To build them in, set p.data = p.data.clone() for each.",
-                unwatched,
-            )
+        constants = dict(zip(self._captured.weights, stamps(weights), strict=True))
         forget = partial(self._instances.pop, key)  # It is given the dead reference, which serves as the default.
         instance = self._instances[key] = _Instance([weakref.ref(weight, forget) for weight in weights], constants)
         return instance

@@ -18,6 +18,8 @@ class BackendOptions:
     precision: str = "fp32"
     route: str = ""
     strict: bool = False
+    frozen: bool = False
+    """The user's promise that no weight changes."""
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> BackendOptions:

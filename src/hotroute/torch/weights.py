@@ -1,50 +1,56 @@
 """Tells whether a tensor still holds the values that an engine took as constants.
 
-A version counter misses writes through `.data` and in inference mode, and reading every weight on each call would
-cost more than the run. So each storage is marked copy-on-write, by making a lazy clone and dropping it. With no
-clone left nothing is ever copied, but PyTorch clears the mark whenever it hands out a pointer for writing. Only then,
-or while a NumPy array can write to it, is the storage hashed again.
+PyTorch keeps no record of a write by a raw address, by another process or by the replay of a CUDA graph. So each call
+hashes the weights where they lie.
 """
 
-import hashlib
-import threading
-import weakref
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import torch
+import xxhash
 
-Stamp: TypeAlias = tuple[bytes, int, tuple[int, ...], tuple[int, ...], Any]
+Stamp: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], Any]
+Span: TypeAlias = tuple[int, int]
+"""An address and a byte count."""
 
-_digests: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+_BYTES_PER_THREAD = 8 << 20
 
 
-def stamps(tensors: list[torch.Tensor]) -> list[Stamp | None]:
-    """Equal stamps mean equal values. None is for memory that cannot be watched.
+def stamps(tensors: Sequence[torch.Tensor]) -> list[Stamp]:
+    """Equal stamps mean equal values. On a GPU this waits for the current stream.
 
     A stamp covers how the tensor views its memory, since Dynamo's guards do not look at a parameter a second time.
     """
-    with _lock:
-        return list(map(_stamp, tensors))
+    spans: dict[Any, list[Span]] = {}
+    for tensor in tensors:
+        spans.setdefault(tensor.device, []).append(_span(tensor))
+    digests = {device: iter(_digests(device, tuple(each))) for device, each in spans.items()}
+    return [(next(digests[x.device]), x.shape, x.stride(), x.dtype) for x in tensors]
 
 
-def _stamp(tensor: torch.Tensor) -> Stamp | None:
-    storage = tensor.untyped_storage()
-    digest = _digests.get(storage, b"")
-    if digest == b"" or (digest and (not torch._C._is_cow_tensor(tensor) or _numpy_sees(storage))):
-        digest = _digests[storage] = _watch(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-    return None if digest is None else (digest, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+def _span(tensor: torch.Tensor) -> Span:
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.itemsize
 
 
-def _numpy_sees(storage: Any) -> bool:
-    """`numpy()` makes a storage unresizable for good, and its array holds a reference beside the tensor's and ours."""
-    return not storage.resizable() and bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+def _digests(device: Any, spans: tuple[Span, ...]) -> list[int]:
+    if device.type == "cuda":
+        from hotroute.torch.gpu_digests import digests
+
+        return digests(device, spans)
+    threads = min(torch.get_num_threads(), sum(nbytes for _, nbytes in spans) // _BYTES_PER_THREAD)
+    if threads < 2:
+        return list(map(_digest, spans))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(_digest, spans))
 
 
-def _watch(whole: torch.Tensor) -> bytes | None:
-    digest = hashlib.sha256(whole.to("cpu", copy=True).numpy()).digest()
-    try:
-        torch._lazy_clone(whole)
-    except RuntimeError:  # PyTorch does not own it: it is mapped, shared, or a NumPy array's.
-        return None
-    return digest
+def _digest(span: Span) -> int:
+    hasher = xxhash.xxh3_64()
+    hasher.update(memoryview((ctypes.c_char * span[1]).from_address(span[0])))  # It releases the GIL.
+    return hasher.intdigest()
