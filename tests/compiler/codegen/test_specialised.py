@@ -1,5 +1,6 @@
 """The warp-specialised matmul: each kind of tiling compiles, and on an sm_90 GPU matches the group interpreter."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -97,6 +98,14 @@ def bottleneck():
     return Case(text, constants, [{"x": normal(3, 64, 17, 19)}])
 
 
+def dynamically_quantized():
+    """Zero points are applied to the exact sums, in int32."""
+    text = """(float[700, 208] x) => (float[700, 160] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, zero)  f = Cast<to = 1>(p)  y = Mul(f, scale)
+    }"""
+    return Case(text, {"w": (normal(208, 160) * 20).astype(np.int8)}, [{"x": normal(700, 208)}])
+
+
 EIGHT_BIT_CASES = {
     "GELU": lambda: feed_forward("h = Gelu(q)"),
     "gate": lambda: feed_forward("g = MatMul(t, v)  s = Sigmoid(g)  k = Mul(g, s)  h = Mul(k, q)"),
@@ -157,12 +166,19 @@ def test_every_eight_bit_layer_gets_such_a_kernel(precision):
     assert compiled(candidates) == []
 
 
+def test_such_a_kernel_gives_its_epilogue_exact_sums():
+    (group,) = (task.group for task in dynamically_quantized().scheduled("")[1] if isinstance(task.group, Contraction))
+    best = next(t for t in tactics(group, SMALL_GPU, KNOBS.parse("")) if SPECIALISED in t.traits)
+    assert group.product == np.int32 and compiled([best.write()]) == []
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp8", "int8"])
-@pytest.mark.parametrize("name", EIGHT_BIT_CASES)
+@pytest.mark.parametrize(
+    ("name", "precision"), [*itertools.product(EIGHT_BIT_CASES, ["fp8", "int8"]), ("dynamically quantized", "fp32")]
+)
 def test_each_kind_of_tiling_matches_the_interpreter_in_eight_bits(name, precision):
     require_hopper()
-    case, route = EIGHT_BIT_CASES[name](), KNOBS.parse(f"-precision={precision}")
+    case, route = EIGHT_BIT_CASES.get(name, dynamically_quantized)(), KNOBS.parse(f"-precision={precision}")
     graph, tasks = case.scheduled(str(route), case.feeds)
     (feed,), wrong = case.feeds, {}
     for number, (task, operands) in enumerate(interpreted(graph, tasks, feed)):

@@ -212,7 +212,7 @@ $fetch_rows
             for (int line = 0; line < LINES; ++line) {
                 const Offset m = row_of(line);
                 if ((RAGGED_COLUMNS && v * 8 >= columns) || (RAGGED_ROWS && m >= rows)) continue;
-                float sum[8];
+                Product sum[8];
 #pragma unroll
                 for (int i = 0; i < 8; ++i) sum[i] = sums[line / 2][run * 16 + i / 2 * 4 + line % 2 * 2 + i % 2];
 $epilogue

@@ -16,7 +16,7 @@ from hotroute.compiler.ir.scalar import Expr, Load, Rewriter, Tile, variable, wa
 from hotroute.compiler.ir.target import Target
 from hotroute.core.knobs import Route
 from hotroute.core.sizes import Size, ceil_div, is_multiple, largest, minimum
-from hotroute.core.tensors import FLOAT32, INT32
+from hotroute.core.tensors import FLOAT32, INT32, DType
 
 _RUN = 8
 _WORKING_REGISTERS = 44
@@ -121,7 +121,7 @@ def write_matmul(
     sizes = {"rows": group.m, "columns": group.n, "down": down, "across": across, "units": units}
     sizes["steps"] = operands.steps(depth)
     sections |= {
-        "constants": declarations(p, constants, Sum=total),
+        "constants": declarations(p, constants, Sum=total, Product=group.product),
         "multiply": wgmma(group.precision, tiling.n),
         "cluster": f"__cluster_dims__({tiling.blocks}, 1, 1)" if tiling.blocks > 1 else "",
         "sizes": p.section(1, lambda: p.define(sizes)),
@@ -144,7 +144,7 @@ class _Epilogue:
     """The stores of one run of columns, `v`, in one row, `m`."""
 
     def __init__(self, p: CudaPrinter, group: Contraction) -> None:
-        self.p, self.stores = p, _stores_of_a_run(group)
+        self.p, self.stores, self.product = p, _stores_of_a_run(group), group.product
         p.declare("m", "v")
         self.expressions = walk(expr for store in self.stores for expr in (store.value, *store.indices))
         direct = (x for x in self.expressions if isinstance(x, Load) and not x.children)
@@ -183,13 +183,13 @@ class _Epilogue:
             for place, load in enumerate(run):
                 self.p.provide(load, f"{self._field(name)}.at[{place}]")
         for place in range(_RUN):
-            self.p.provide(_sum(place), f"sum[{place}]")
+            self.p.provide(_sum(self.product, place), f"sum[{place}]")
         for stores in adjacent(self.stores):
             self.p.store(stores)
 
 
-def _sum(place: int) -> Expr:
-    return Tile(FLOAT32, (), f"sum{place}")
+def _sum(dtype: DType, place: int) -> Expr:
+    return Tile(dtype, (), f"sum{place}")
 
 
 @lru_cache(maxsize=64)
@@ -197,8 +197,8 @@ def _stores_of_a_run(group: Contraction) -> Sequence[Store]:
     stores = []
     column, count = ("j", _RUN // 2) if group.paired else ("n", _RUN)
     for place in range(count):
-        sums = {"even": _sum(2 * place), "odd": _sum(2 * place + 1)} if group.paired else {"acc": _sum(place)}
-        tiles: dict[Expr, Expr] = {Tile(FLOAT32, (), name): value for name, value in sums.items()}
+        sums = {"even": 2 * place, "odd": 2 * place + 1} if group.paired else {"acc": place}
+        tiles: dict[Expr, Expr] = {Tile(group.product, (), name): _sum(group.product, at) for name, at in sums.items()}
         rewriter = Rewriter({column: count * variable("v", group.n // _RUN) + place}, tiles.get)
         stores += [store.rewritten(rewriter) for store in group.stores]
     return stores
