@@ -29,14 +29,14 @@ def build(model: Path, plan: Path | None, device: str, route: str) -> tuple[floa
     import hotroute
 
     precision, io = ("fp16", "fp16") if device == "cuda" else ("fp32", None)
-    state = {"past.*": "present.*"} if "_step-" in model.name else None
+    state = {"state": {"past.*": "present.*"}} if "_step-" in model.name else {}
     stages: dict[str, list[float]] = {}
 
     def progress(stage: str, *_: int) -> None:
         now = round(time.perf_counter() - began, 2)
         stages.setdefault(stage, [now, now])[1] = now
 
-    engine = hotroute.build(model, device, precision, io, route, strict=True, state=state, progress=progress)
+    engine = hotroute.build(model, device, precision, io, route, strict=True, progress=progress, **state)
     seconds = time.perf_counter() - began
     if plan:
         engine.save(plan)

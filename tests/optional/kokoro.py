@@ -1,5 +1,5 @@
-"""Kokoro, with its trained weights, against ONNX Runtime. The simulator is too slow, so NumPy evaluates the graphs
-that the passes leave.
+"""Kokoro, with its trained weights, against ONNX Runtime. The simulator is too slow, so without a GPU NumPy evaluates
+the graphs that the passes leave.
 
     pytest -s tests/optional/kokoro.py
 
@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 import pytest
 
+import hotroute
 from hotroute.compiler.build import GpuCompiler
 from hotroute.compiler.frontend.interface import with_interface
 from hotroute.compiler.ir.evaluate import run_graph
@@ -35,15 +36,21 @@ PITCH = "/decoder/decoder/generator/Transpose_output_0"
 SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
 
 
-def download(file):
-    return pytest.importorskip("huggingface_hub").hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", file)
+@pytest.fixture
+def download(request):
+    def path(file):
+        folder = request.config.getoption("--kokoro", default=None)
+        if folder and (folder / file).exists():
+            return folder / file
+        return pytest.importorskip("huggingface_hub").hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", file)
+
+    return path
 
 
 @pytest.fixture
-def feed(request):
+def feed(download):
     vocabulary = json.loads(Path(download("tokenizer.json")).read_text())["model"]["vocab"]
-    voice = request.config.getoption("--kokoro-voice", default=None) or download("voices/af_heart.bin")
-    style = np.fromfile(voice, np.float32).reshape(-1, 1, 256)[len(PHONEMES)]
+    style = np.fromfile(download("voices/af_heart.bin"), np.float32).reshape(-1, 1, 256)[len(PHONEMES)]
     return {"input_ids": np.array([[0, *map(vocabulary.get, PHONEMES), 0]]), "style": style, "speed": np.float32([1])}
 
 
@@ -62,6 +69,16 @@ def evaluated(proto, feed, precision, profile=PROFILE):
                 graph = run(graph, route)
             values |= run_graph(graph, values, sizes)
     return [values[name] for name in partition.outline.results]
+
+
+def on_the_gpu(proto, feed, precision, profile=PROFILE):
+    engine = hotroute.build(proto, "cuda", precision, None, "-tactic.budget=0", profile | BOUNDS, strict=True)
+    return list(engine.run(feed).values())
+
+
+@pytest.fixture(params=[evaluated, pytest.param(on_the_gpu, marks=pytest.mark.gpu)])
+def run(request):
+    return request.param
 
 
 def exposed(proto, *names):
@@ -92,23 +109,23 @@ def spectral_distance(actual, wanted):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
-def test_each_side_of_the_phases(feed):
+def test_each_side_of_the_phases(download, feed, run):
     proto = exposed(onnx.load(download("onnx/model.onnx")), PITCH, SPECTRUM)
     waveform, pitch, spectrum = reference(proto, feed)
     del proto.graph.output[2]
     next(node for node in proto.graph.node if SPECTRUM in node.output).output[0] = "unused"
     proto.graph.input.append(onnx.helper.make_tensor_value_info(SPECTRUM, onnx.TensorProto.FLOAT, [1, 22, "frames"]))
     profile = PROFILE | {SPECTRUM: ((1, 22, 121), (1, 22, 19201), (1, 22, 144001))}
-    ours = evaluated(proto, feed | {SPECTRUM: spectrum}, "fp32", profile)
+    ours = run(proto, feed | {SPECTRUM: spectrum}, "fp32", profile)
     assert_close(ours[1], pitch)
     assert_close(ours[0], waveform)
 
 
 @pytest.mark.parametrize(("file", "precision"), [("model", "fp32"), ("model", "fp16"), ("model_quantized", "fp32")])
-def test_the_whole(file, precision, feed):
+def test_the_whole(file, precision, download, feed, run):
     """The yardstick is how far ONNX Runtime's own answer moves when it computes the STFT in float64."""
     proto = onnx.load(download(f"onnx/{file}.onnx"))
-    (wanted,), (actual,) = reference(proto, feed), evaluated(proto, feed, precision)
+    (wanted,), (actual,) = reference(proto, feed), run(proto, feed, precision)
     (moved,) = reference(with_wide_stft(proto), feed)
     assert actual.shape == wanted.shape
     ours, theirs = (spectral_distance(each, wanted) for each in (actual, moved))
