@@ -47,7 +47,8 @@ def in_python(engine: hotroute.Engine, feed: dict[str, np.ndarray]) -> tuple[flo
 
 def compare(program: Path, plan: Path) -> bool:
     engine, given, folder = hotroute.load(plan), np.load(plan.with_suffix(".npz")), program.parent
-    feed = {spec["name"]: given[spec["name"]].astype(spec["dtype"]) for spec in engine.describe()["inputs"]}
+    inputs = [spec for spec in engine.describe()["inputs"] if spec["name"] in given]  # State starts from a reset.
+    feed = {spec["name"]: given[spec["name"]].astype(spec["dtype"]) for spec in inputs}
     engine.save(folder / "lean.plan", source=False)
     for number, array in enumerate(feed.values()):
         array.tofile(folder / f"{number}.in")

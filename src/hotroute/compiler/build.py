@@ -98,16 +98,18 @@ class GpuCompiler:
 
     def build(self, route: Route, progress: Progress | None = None) -> ProgramEngine:
         report = progress or (lambda *_: None)
-        islands = self._islands
-        policy = self._planner.policy(route)
         weights, programs, recipes = WeightTable(self._history.packer), [], []
         sources: dict[str, KernelSource] = {}
         groups: list[Group] = []
-        first_general = sum(len(graphs_of(each)) for each in self._profiles[: len(self._signatures)])
         assumptions: dict[str, list[str]] = {}
-        if folder := self._options.dump:
-            clear(folder)
         with self._compiling() as pool:
+            if pool and self._gpu and route[BUDGET]:
+                pool.start()
+            islands = self._islands
+            policy = self._planner.policy(route)
+            first_general = sum(len(graphs_of(each)) for each in self._profiles[: len(self._signatures)])
+            if folder := self._options.dump:
+                clear(folder)
             for number, imported in enumerate(self._graphs):
                 general = number >= first_general  # It runs only unusual shapes, so it is not worth timing.
                 if general or not self._partitions:

@@ -93,11 +93,6 @@ class _Compiled:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._is_captured_with_weights():
-            _decline(
-                Unsupported("a CUDA graph would not see its weights change; give the option frozen"), self._options
-            )
-            return self._captured.module.forward(*arguments)
         with self._lock:
             runner = None if self._declined else self._runner(arguments)
         if runner is None:
@@ -118,10 +113,6 @@ class _Compiled:
             return results
         tensors = iter(outputs)
         return tuple(next(tensors) if isinstance(size, tuple) else size for size in sizes)
-
-    def _is_captured_with_weights(self) -> bool:
-        watches = self._device.startswith("cuda") and self._captured.weights and not self._options.frozen
-        return bool(watches and torch.cuda.is_current_stream_capturing())
 
     def _runner(self, arguments: Sequence[Any]) -> TensorRunner | None:
         instance, numbers = self._instance(arguments), self._captured.number_values(arguments)

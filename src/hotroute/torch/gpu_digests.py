@@ -1,30 +1,57 @@
 """Hashes many spans of a GPU's memory in one launch, at the speed of that memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
+from hotroute.core.errors import Error
+
 _ALIGNMENT, _CHUNK, _WORDS = 16, 1 << 16, 2048
 
 
-def digests(device: Any, spans: tuple[tuple[int, int], ...]) -> list[int]:
-    """One for each address and byte count. It waits for the current stream."""
-    chunks, sums = _chunks(device, spans), torch.zeros(len(spans), dtype=torch.int64, device=device)
-    if len(chunks):
-        with torch.cuda.device_of(sums):
-            _add_hashes[(len(chunks),)](chunks, sums, _ALIGNMENT, _WORDS)
-    return list(sums.tolist())
+Spans: TypeAlias = tuple[tuple[int, int], ...]
+"""Addresses and byte counts."""
+
+_in_graphs: list[torch.Tensor] = []
+"""What the users' CUDA graphs read. Nothing tells when one of them is gone."""
+
+
+def digests(device: Any, spans: Spans) -> list[int]:
+    """One for each span. It waits for the current stream.
+
+    If that stream is being captured, it repeats the last ones, and the graph asserts that they still hold.
+    """
+    table = _table(device, spans)
+    sums = torch.zeros(len(spans), dtype=torch.int64, device=device)
+    with torch.cuda.device_of(sums):
+        if len(table.chunks):
+            _add_hashes[(len(table.chunks),)](table.chunks, sums, _ALIGNMENT, _WORDS)
+        if not (sums.is_cuda and torch.cuda.is_current_stream_capturing()):
+            table.last = sums, sums.tolist()
+        elif table.last is None:
+            raise Error("Call the compiled model before you capture it in a CUDA graph")
+        else:
+            _in_graphs.extend((table.chunks, table.last[0]))
+            torch._assert_async((sums == table.last[0]).all(), "hotroute: a weight has changed since the capture")
+    return table.last[1]
+
+
+@dataclass
+class _Table:
+    chunks: torch.Tensor
+    """Each one's span, its offset in that, its address and its bytes. Those shorter than the alignment are the ends."""
+    last: tuple[torch.Tensor, list[int]] | None = None
+    """The digests, on the GPU and on the host."""
 
 
 @lru_cache(maxsize=256)
-def _chunks(device: Any, spans: tuple[tuple[int, int], ...]) -> torch.Tensor:
-    """Each one's span, its offset in that, its address and its bytes. Those shorter than the alignment are the ends."""
-
+def _table(device: Any, spans: Spans) -> _Table:
     def rows() -> Iterator[tuple[int, int, int, int]]:
         for number, (address, nbytes) in enumerate(spans):
             head = min(-address % _ALIGNMENT, nbytes)
@@ -32,7 +59,7 @@ def _chunks(device: Any, spans: tuple[tuple[int, int], ...]) -> torch.Tensor:
             for start, end in pairwise(sorted({0, *range(head, tail, _CHUNK), tail, nbytes})):
                 yield number, start, address + start, end - start
 
-    return torch.tensor(list(rows()), dtype=torch.int64, device=device)
+    return _Table(torch.tensor(list(rows()), dtype=torch.int64, device=device))
 
 
 @triton.jit  # type: ignore[untyped-decorator]

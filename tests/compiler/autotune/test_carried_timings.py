@@ -34,6 +34,9 @@ class Machine(ScriptedGpu):
         super().__init__(favouring(word))
         self.sources = {}
 
+    def start(self):
+        pass
+
     def submit(self, source):
         self.sources[source.key.encode()] = source
         future = Future()

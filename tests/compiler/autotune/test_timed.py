@@ -106,6 +106,13 @@ def test_a_stored_choice_that_does_not_fit_is_made_again(damage, tmp_path):
     assert choose(again, tmp_path) == chosen and again.timings > 0
 
 
+def test_a_variant_wins_only_if_it_compiles(tmp_path, monkeypatch):
+    assert all("late" in name for name in choose(ScriptedGpu(favouring("late")), tmp_path))
+    (tmp_path / "timings.jsonl").unlink()
+    monkeypatch.setattr(timed, "fault", lambda candidate, *_: "it did not compile" * ("late" in candidate.name))
+    assert not any("late" in name for name in choose(ScriptedGpu(favouring("late")), tmp_path))
+
+
 def test_the_whole_model_has_the_last_word(tmp_path):
     def cost(tactics):
         alone = len(tactics) == tactic_timer._REPEATS

@@ -20,6 +20,9 @@ from tests.ep.stand_in import cublaslt, driver, modules
 class SourcePool(AbstractContextManager):
     """Its "binaries" hold the kernel's source."""
 
+    def start(self):
+        pass
+
     def close(self):
         pass
 

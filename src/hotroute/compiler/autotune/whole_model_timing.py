@@ -6,7 +6,7 @@ multiprocessors with them, and finds other things in the caches, which often cha
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from hotroute.compiler.autotune.tactic_timer import Span, TacticTimer
@@ -29,7 +29,7 @@ REHEARSE = switch("tactic.rehearse", True, "Choose again among each kernel's bes
 _SECONDS = 5.0
 _ROUNDS = 2
 _CLOSE = 1.01
-_SAMPLE_MS = 1.5
+_SAMPLE_MS = 1.0
 
 
 def choose_in_place(
@@ -40,14 +40,20 @@ def choose_in_place(
     route: Route,
     packer: Packer,
     progress: Progress,
+    compiling: Mapping[Candidate, Callable[[], str | None]],
 ) -> tuple[dict[Group, Candidate], bool]:
-    """The choices, and whether it finished early. `finalists` has the hottest groups first, each best first."""
+    """The choices, and whether it finished early. `finalists` has the hottest groups first, each best first.
+
+    Those in `compiling` wait until their groups' others have been timed. Each has a function that gives its fault.
+    """
     choices = {group: candidates[0] for group, candidates in finalists.items()}
     program = _Program(timer, graph, tasks, choices, route, packer)
     works = program.works(choices, [[] for _ in tasks])
     incumbent = program.capture(works)
     runs = math.ceil(_SAMPLE_MS / max(timer.device.time(incumbent, 3, timer.stream), 0.01))
     rivals = [(group, rival) for group, each in finalists.items() for rival in each]
+    waiting = {group for group, rival in rivals if rival in compiling}
+    rivals.sort(key=lambda pair: pair[0] not in waiting or pair[1] in compiling)
     deadline, stale, hopeless = time.monotonic() + _SECONDS, 0, set()
     # A change alters what suits its neighbours, so the rivals that came close get a second round.
     for turn, (group, rival) in enumerate(rivals * _ROUNDS):
@@ -58,6 +64,8 @@ def choose_in_place(
         stale += 1
         if stale > len(rivals) or time.monotonic() > deadline:
             break
+        if rival in compiling and compiling[rival]():
+            continue
         if rival is not choices[group] and (group, rival) not in hopeless:
             trial = program.works({group: rival}, works)
             challenger = program.capture(trial)

@@ -9,6 +9,7 @@ from hotroute.compiler.codegen.attention_tactics import ATTENTION_TMA, SHARE_HEA
 from hotroute.compiler.codegen.custom import Offered, custom_tactics
 from hotroute.compiler.codegen.gemv import gemv_tactics
 from hotroute.compiler.codegen.hopper.attention import SPECIALISED_ATTENTION, specialised_attention
+from hotroute.compiler.codegen.hopper.gemv import packed_gemv_tactics
 from hotroute.compiler.codegen.hopper.tactics import CLUSTER, SPECIALISED, specialised_tactics
 from hotroute.compiler.codegen.library import CUBLASLT, SPARSE, library_call, library_cycles, sparse_call
 from hotroute.compiler.codegen.matmul_tactics import PERSISTENT, RESIDENT, SPLIT_K, TMA, UNEVEN, matmul_tactics
@@ -134,7 +135,8 @@ def _tactics(group: Group, target: Target, route: Route) -> Iterator[Tactic]:
 
 
 def _matrix_vector(group: groups.Contraction, target: Target, route: Route) -> Iterator[Tactic]:
-    return (replace(tactic, traits=frozenset([ROWWISE])) for tactic in gemv_tactics(group, target, route))
+    for ways, traits in ((gemv_tactics, [ROWWISE]), (packed_gemv_tactics, [ROWWISE, SPECIALISED])):
+        yield from (replace(tactic, traits=frozenset(traits)) for tactic in ways(group, target, route))
 
 
 def _library(group: groups.Contraction, target: Target, route: Route) -> Iterator[Tactic]:

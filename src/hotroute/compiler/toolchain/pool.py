@@ -57,7 +57,8 @@ class CompilePool:
         if workers is not None and workers < 1:
             raise Error(f"Compiling needs at least one worker, not {workers}")
         self._capability, self._cache, self._timeout = capability, cache, timeout
-        self._threads = ThreadPoolExecutor(workers or usable_threads(), "hotroute-compile")
+        self._size = workers or usable_threads()
+        self._threads = ThreadPoolExecutor(self._size, "hotroute-compile")
         self._lock = threading.Lock()
         self._futures: dict[str, Future[Binary]] = {}
         self._idle: list[_Worker] = []
@@ -83,6 +84,16 @@ class CompilePool:
         self._threads.shutdown(cancel_futures=True)
         while self._idle:
             self._idle.pop().close()
+
+    def start(self) -> None:
+        """Has workers import the compiler now, on the cores that the caller leaves free."""
+        for _ in range(self._size - 1 - len(self._idle)):
+            self._threads.submit(self._add_worker)
+
+    def _add_worker(self) -> None:
+        with contextlib.suppress(Error), self._lock:  # The first compile will meet the same error.
+            if not self._abandoned and len(self._idle) + len(self._busy) < self._size:
+                self._idle.append(_Worker())
 
     def settle(self) -> None:
         """Leaves the workers idle, so that none competes with a timing. What has not started is dropped."""

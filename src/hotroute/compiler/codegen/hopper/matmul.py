@@ -132,8 +132,7 @@ def write_matmul(
         "prefetch": p.section(1, lambda: _prefetch(p, group) if dependent and route[PREFETCH] else None),
         **epilogue.sections(),
     }
-    lengths = (f"    const int {name} = *({address});\n" for name, address in p.take_lengths().items())
-    sections["sizes"] = "".join(lengths) + sections["sizes"]
+    sections["sizes"] = p.lengths() + sections["sizes"]
     text = template("matmul").substitute(sections, entry=group.kind, parameters=p.parameters())
     shared = tiling.shared_bytes(group)
     blocks = minimum(units, wave) * tiling.blocks

@@ -30,6 +30,8 @@ TYPES: dict[DType, str] = {
     INT64: "long long",
     BOOL: "bool",
 }
+_POINTEES = {dtype.name: name for dtype, name in TYPES.items()} | {"uint8": "unsigned char", "uint32": "unsigned"}
+"""Only a template reads the unsigned types, in which weights are packed."""
 _ANY_TYPE = {"eq": "{0} == {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "where": "{0} ? {1} : {2}"}
 _BOOLEAN = {"and": "{0} && {1}", "or": "{0} || {1}", "xor": "{0} != {1}", "not": "!{0}"}
 _INTEGER = {
@@ -93,6 +95,10 @@ class CudaPrinter(Printer):
         for name, size in sizes.items():
             self.line(f"const int {name} = {self.size(size)};")
 
+    def lengths(self) -> str:
+        """The statements that read the sizes which are in memory. Call it once the sections have been printed."""
+        return "".join(f"    const int {name} = *({address});\n" for name, address in self.take_lengths().items())
+
     def prefetch_maps(self) -> None:
         for name, (_, argument) in self._parameters.items():
             if isinstance(argument, TensorMap):
@@ -130,7 +136,7 @@ class CudaPrinter(Printer):
                 rank = len(argument.shape)
                 declared += [f"const __grid_constant__ TensorMap {name}", *["int"] * rank, *["long long"] * rank]
             elif isinstance(argument, Pointer):
-                declared.append(f"{TYPES[self.operands[argument.buffer].dtype]}* {name}")
+                declared.append(f"{_POINTEES[self.operands[argument.buffer].dtype.name]}* {name}")
             else:
                 declared.append(f"int {name}")
         return ", ".join(declared)
