@@ -26,39 +26,49 @@ SOURCE = Path(__file__).parents[1] / "src"
 ROUNDS, RUNS, LIMIT = 40, 10, 600
 
 
-def timings(source: Path, model: Path, plan: Path) -> Iterator[object]:
-    """The seconds and the stages of a cold build, and then as many times of a run as are asked for."""
+def cold_build(source: Path, model: Path, plan: Path) -> tuple[float, object]:
     sys.path.insert(0, str(source))
     seconds, _, description = build(model, plan, "cuda", "")
+    return seconds, description["stages"]
+
+
+def timings(source: Path, model: Path, plan: Path) -> Iterator[float]:
+    sys.path.insert(0, str(source))
     import hotroute
 
     context = hotroute.load(plan).context()
     context.run(as_feed(np.load(model.with_suffix(".npz")), "cuda"))
-    yield seconds, description["stages"]
     while True:
         yield context.time(RUNS)
 
 
-def compare(other: Path, model: Path) -> np.ndarray:
-    """The other's build and this one's in seconds, and then their runs in milliseconds."""
-    workers, builds = [], []
+def compare(sources: list[Path], model: Path) -> dict[Path, tuple[float, float]]:
+    """For each source, the seconds of its build and the milliseconds of a run. They build in the order given."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
-        for source, plan in ((other, Path(scratch, "plan")), (SOURCE, model.with_suffix(".plan"))):
-            cache = Path(scratch, str(len(workers)))
-            variables = {"XDG_CACHE_HOME": cache, "TRITON_CACHE_DIR": cache / "triton", "PYTHONPATH": source}
-            arguments = model.with_suffix(".log"), "benchmarks.versions:timings", source, model, plan
-            environment = {name: str(value) for name, value in variables.items()}
-            workers.append(Worker(multiprocessing.get_context("spawn"), *arguments, environment=environment))
-            cleanup.callback(workers[-1].close)
-            seconds, stages = workers[-1].result(time.monotonic() + LIMIT)
-            print(f"{model.stem}, {source}: {seconds:.1f} s, {stages}", file=sys.stderr, flush=True)
-            builds.append(seconds)
+
+        def start(function: str, source: Path) -> Worker:
+            own = Path(scratch, str(sources.index(source)))
+            plan = model.with_suffix(".plan") if source == SOURCE else own.with_suffix(".plan")
+            environment = {"XDG_CACHE_HOME": str(own), "TRITON_CACHE_DIR": str(own / "triton")}
+            arguments = model.with_suffix(".log"), f"benchmarks.versions:{function}", source, model, plan
+            worker = Worker(multiprocessing.get_context("spawn"), *arguments, environment=environment)
+            return cleanup.enter_context(contextlib.closing(worker))
 
         def timed(worker: Worker) -> float:
             worker.resume()
             return float(worker.result(time.monotonic() + LIMIT))
 
-        return np.array([*builds, *np.median([list(map(timed, workers)) for _ in range(ROUNDS)], axis=0)])
+        builds = []
+        for source in sources:
+            seconds, stages = (worker := start("cold_build", source)).result(time.monotonic() + LIMIT)
+            worker.close()
+            print(f"{model.stem}, {source}: {seconds:.1f} s, {stages}", file=sys.stderr, flush=True)
+            builds.append(seconds)
+        workers = [start("timings", source) for source in sources]
+        for worker in workers:
+            worker.result(time.monotonic() + LIMIT)
+        runs = np.median([list(map(timed, workers)) for _ in range(ROUNDS)], axis=0)
+        return dict(zip(sources, zip(builds, runs, strict=True), strict=True))
 
 
 def main() -> None:
@@ -67,8 +77,9 @@ def main() -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
     options, rows = parser.parse_args(), []
     print("| Workload | Time | Speed over the other | Cold build, s | The other's, s |\n|---|---:|---:|---:|---:|")
-    for model in options.models:
-        their_build, our_build, theirs, ours = compare(options.other.resolve(), model)
+    for number, model in enumerate(options.models):
+        found = compare([other := options.other.resolve(), SOURCE][:: -1 if number % 2 else 1], model)
+        (their_build, theirs), (our_build, ours) = found[other], found[SOURCE]
         rows.append((theirs / ours, our_build, their_build))
         print(f"| {model.stem} | {ours:.3f} | {theirs / ours:.3f} | {our_build:.1f} | {their_build:.1f} |", flush=True)
     ratios, ours, theirs = zip(*rows, strict=True)

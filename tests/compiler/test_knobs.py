@@ -258,8 +258,16 @@ def test_a_larger_budget_times_more_tactics(timings):
 @pytest.mark.gpu
 def test_a_rehearsal_can_overrule_the_timings_of_single_kernels(timings, monkeypatch):
     """Each rival is really timed, and then declared the winner, so that the outcome does not rest on noise."""
-    contests, duel = [], whole_model_timing._duel
-    monkeypatch.setattr(whole_model_timing, "_duel", lambda *given: contests.append(duel(*given)) or (True, 1))
+    contests, screened, beats = [], whole_model_timing._screened, whole_model_timing.beats
+
+    def last_first(measure, graphs):
+        assert all(milliseconds > 0 for milliseconds in screened(measure, graphs).values())
+        return {candidate: 1 + place / 1000 for place, candidate in enumerate(reversed(graphs))}
+
+    monkeypatch.setattr(whole_model_timing, "_screened", last_first)
+    monkeypatch.setattr(
+        whole_model_timing, "beats", lambda *given: contests.append(beats(*given)) or len(contests) == 1
+    )
     alone = checked("two layers", "cuda", "-tactic.budget=100 -tactic.rehearse=off")
     assert timings() and not contests
     rehearsed = checked("two layers", "cuda", "-tactic.budget=100 -tactic.rehearse=on")

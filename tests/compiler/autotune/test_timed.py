@@ -200,10 +200,10 @@ def test_the_tactics_of_one_language_do_not_crowd_out_anothers():
 
 def test_each_kernel_can_have_launch_knobs_of_its_own(tmp_path):
     def cost(tactics):
-        """The first layer gains by an early release, and the second loses by it."""
+        """The first layer gains without its prefetch, and the second loses."""
         if len(tactics) == tactic_timer._REPEATS:
             return favouring("resident")(tactics)
-        gains = ["early" in name for name in tactics]
+        gains = ["prefetch=off" in name for name in tactics]
         return favouring("resident")(tactics) + 1e-4 * (gains[1] - gains[0])
 
     graph, tasks = TWO_LAYERS.scheduled(ROUTE)
@@ -215,30 +215,40 @@ def test_each_kernel_can_have_launch_knobs_of_its_own(tmp_path):
         return [choices[task.group].name for task in tasks]
 
     plain, refined = names(KNOBS.parse(ROUTE)), names(route)
-    assert refined[0].startswith(f"{plain[0]} early") and refined[1] == plain[1]
+    assert refined[0].startswith(f"{plain[0]} launch.prefetch=off") and refined[1] == plain[1]
     gpu.timings = 0
     assert names(route | KNOBS.parse("-matmul.split_k=off")) == refined and gpu.timings == 0
     assert names(KNOBS.parse(ROUTE)) == plain
 
 
-@pytest.mark.parametrize(("penalty", "duels"), [(1.005, 2), (1.1, 1)])
-def test_only_a_rival_that_came_close_in_the_whole_model_is_tried_again(tmp_path, monkeypatch, penalty, duels):
+@pytest.mark.parametrize(("penalty", "rounds"), [(1.005, 2), (1.1, 1)])
+def test_only_a_rival_that_came_close_in_the_whole_model_is_tried_again(tmp_path, monkeypatch, penalty, rounds):
     """A late release costs the first layer and helps the second, whose change starts another round."""
 
     def cost(tactics):
         if len(tactics) == tactic_timer._REPEATS:
             return favouring("resident")(tactics)
         first, second = ("late" in name for name in tactics)
-        return (penalty if first else 1) * (0.9 if second else 1)
+        others = sum("resident" not in name or "early" in name or "spread" in name for name in tactics)
+        return (penalty if first else 1) * (0.9 if second else 1) + others
 
-    def duel(timer, challenger, incumbent, runs, real=whole_model_timing._duel):
-        tried.update(set(challenger.tactics[:1]) - set(incumbent.tactics[:1]))
-        return real(timer, challenger, incumbent, runs)
+    def screened(measure, graphs, real=whole_model_timing._screened):
+        incumbent, *rivals = (graph.tactics[0] for graph in graphs.values())
+        tried.update(set(rivals) - {incumbent})
+        return real(measure, graphs)
 
     tried = Counter()
-    monkeypatch.setattr(whole_model_timing, "_duel", duel)
+    monkeypatch.setattr(whole_model_timing, "_screened", screened)
     assert ["late" in name for name in choose(ScriptedGpu(cost), tmp_path)] == [False, True]
-    assert {count for name, count in tried.items() if "late" in name} == {duels}
+    assert {count for name, count in tried.items() if name.endswith("resident late")} == {rounds}
+
+
+@pytest.mark.parametrize(("milliseconds", "offered"), [(0.05, True), (0.5, False)])
+def test_only_a_brief_kernel_may_release_the_next_early(tmp_path, milliseconds, offered):
+    def cost(tactics):
+        return milliseconds if len(tactics) == tactic_timer._REPEATS else favouring("early")(tactics)
+
+    assert ["early" in name for name in choose(ScriptedGpu(cost), tmp_path)] == [offered] * 2
 
 
 def test_ptxas_controls_go_to_the_hottest_kernels(tmp_path):

@@ -53,6 +53,8 @@ _FEWEST = 3
 _FINALISTS = 6
 _RUNNERS_UP = 8
 _VARIED = 2
+_BRIEF = 10
+"""Microseconds. A kernel that takes longer gives the next all the time that it needs to load its weights."""
 _HOT = 0.01
 """A kernel with less of the time than this cannot repay compiling its variants."""
 _PER_KERNEL_KNOBS: tuple[Knob[Any], ...] = (RELEASE, PREFETCH, PRELOAD, SPEND_REGISTERS)
@@ -242,10 +244,12 @@ class TimedChoice:
         """The best kernels, with other ways to share the GPU with their neighbours. Timing alone cannot rank these."""
         if self._route[DEPENDENT] and self._route[RELEASE] == RELEASE.default and self._target.hopper:
             rankings = _by_language(c for c in each.finalists if c in each.picks and not library_call(c))
-            for pick in (each.picks[c] for ranking in rankings for c in ranking[: _VARIED if each.uses > 1 else 1]):
-                if not isinstance(each.group, Custom):
-                    yield pick.setting(RELEASE, "late")
-                yield replace(pick, spread=True)
+            for candidate in (c for ranking in rankings for c in ranking[: _VARIED if each.uses > 1 else 1]):
+                releases = ["late", "early"] if each.times[candidate] < _BRIEF else ["late"]
+                releases = [] if isinstance(each.group, Custom) else releases
+                yield replace(pick := each.picks[candidate], spread=True)
+                for released in (pick.setting(RELEASE, value) for value in releases):
+                    yield from (released, replace(released, spread=True))
 
     def _refined(self, winners: Mapping[Group, Candidate], hot: Sequence[_Shortlist]) -> dict[Group, Candidate]:
         """With `-tactic.per_kernel`: the runners-up, then each launch knob in turn, keeping each change that wins."""

@@ -6,8 +6,11 @@ multiprocessors with them, and finds other things in the caches, which often cha
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 from hotroute.compiler.autotune.tactic_timer import Span, TacticTimer
 from hotroute.compiler.codegen.tactic import Candidate
@@ -26,10 +29,11 @@ from hotroute.runtime.device import Work
 
 REHEARSE = switch("tactic.rehearse", True, "Choose again among each kernel's best tactics, timing the whole model.")
 
-_SECONDS = 5.0
-_ROUNDS = 2
-_CLOSE = 1.01
-_SAMPLE_MS = 1.0
+_SECONDS = (5.0, 3.0, 2.0)
+"""For each round, the time since the start of the first at which it ends."""
+_CLOSE = 1.03
+_KEPT, _DUELS = 5, 3
+_GLANCE_MS, _SAMPLE_MS = 0.5, 1.0
 
 
 def choose_in_place(
@@ -44,37 +48,33 @@ def choose_in_place(
 ) -> tuple[dict[Group, Candidate], bool]:
     """The choices, and whether it finished early. `finalists` has the hottest groups first, each best first.
 
-    Those in `compiling` wait until their groups' others have been timed. Each has a function that gives its fault.
+    Those in `compiling` each have a function that waits for them, and gives their fault.
     """
     choices = {group: candidates[0] for group, candidates in finalists.items()}
     program = _Program(timer, graph, tasks, choices, route, packer)
-    works = program.works(choices, [[] for _ in tasks])
-    incumbent = program.capture(works)
-    runs = math.ceil(_SAMPLE_MS / max(timer.device.time(incumbent, 3, timer.stream), 0.01))
-    rivals = [(group, rival) for group, each in finalists.items() for rival in each]
-    waiting = {group for group, rival in rivals if rival in compiling}
-    rivals.sort(key=lambda pair: pair[0] not in waiting or pair[1] in compiling)
-    deadline, stale, hopeless = time.monotonic() + _SECONDS, 0, set()
-    # A change alters what suits its neighbours, so the rivals that came close get a second round.
-    for turn, (group, rival) in enumerate(rivals * _ROUNDS):
+    incumbent = program.captured(choices)
+    one_run = max(timer.device.time(incumbent, 3, timer.stream), 0.01)
+    glance, sample = (partial(_measure, timer, math.ceil(ms / one_run)) for ms in (_GLANCE_MS, _SAMPLE_MS))
+    entrants = {group: list(each) for group, each in finalists.items() if len(each) > 1}
+    # A change alters what suits its neighbours, so the rivals that came close get more rounds.
+    turns, began, stale = list(product(_SECONDS, entrants)), time.monotonic(), 0
+    for turn, (seconds, group) in enumerate(turns):
         try:
-            progress(REFINING, turn, len(rivals) * _ROUNDS)
+            progress(REFINING, turn, len(turns))
         except FinishEarly:
             return choices, True
-        stale += 1
-        if stale > len(rivals) or time.monotonic() > deadline:
+        if (stale := stale + 1) > len(entrants) or time.monotonic() > began + seconds:
             break
-        if rival in compiling and compiling[rival]():
-            continue
-        if rival is not choices[group] and (group, rival) not in hopeless:
-            trial = program.works({group: rival}, works)
-            challenger = program.capture(trial)
-            wins, ratio = _duel(timer, challenger, incumbent, runs)
-            if wins:
-                choices[group], works, incumbent, stale = rival, trial, challenger, 0
-            elif ratio > _CLOSE:
-                hopeless.add((group, rival))
-    progress(REFINING, len(rivals) * _ROUNDS, len(rivals) * _ROUNDS)
+        rivals = [each for each in entrants[group] if each is not choices[group]]
+        rivals = [each for each in rivals if not (each in compiling and compiling[each]())]
+        graphs = {each: program.captured(choices | {group: each}) for each in rivals}
+        times = _screened(glance, {choices[group]: incumbent} | graphs)
+        entrants[group] = [each for each in times if times[each] < _CLOSE * times[choices[group]]][:_KEPT]
+        for rival in [each for each in times if times[each] < times[choices[group]]][:_DUELS]:
+            if beats(sample, graphs[rival], incumbent):
+                choices[group], incumbent, stale = rival, graphs[rival], 1
+                break
+    progress(REFINING, len(turns), len(turns))
     return choices, False
 
 
@@ -97,17 +97,18 @@ def with_note(candidate: Candidate, note: str) -> Candidate:
     return replace(candidate, calls=tuple(replace(call, tactic=f"{call.tactic} {note}") for call in candidate.calls))
 
 
-def _duel(timer: TacticTimer, challenger: Work, incumbent: Work, runs: int) -> tuple[bool, float]:
-    """Whether the challenger wins, and its best time over the incumbent's."""
-    best = dict.fromkeys((challenger, incumbent), math.inf)
+def _measure(timer: TacticTimer, runs: int, work: Work) -> float:
+    work(timer.stream)  # It refills the caches that another emptied.
+    return timer.device.time(work, runs, timer.stream)
 
-    def measure(work: Work) -> float:
-        work(timer.stream)  # It refills the caches that the other emptied.
-        best[work] = min(best[work], milliseconds := timer.device.time(work, runs, timer.stream))
-        return milliseconds
 
-    challenger(timer.stream)
-    return beats(measure, challenger, incumbent), best[challenger] / best[incumbent]
+def _screened(measure: Callable[[Work], float], graphs: dict[Candidate, Work]) -> dict[Candidate, float]:
+    """Rough times, the least first. The way back evens out a drifting clock, and leaves out the clear losers."""
+    times = {candidate: measure(work) for candidate, work in graphs.items()}
+    limit = _CLOSE * next(iter(times.values()))
+    for candidate in (each for each in reversed(graphs) if times[each] <= limit):
+        times[candidate] = min(times[candidate], measure(graphs[candidate]))
+    return dict(sorted(times.items(), key=lambda pair: pair[1]))
 
 
 class _Program:
@@ -122,10 +123,15 @@ class _Program:
         route: Route,
         packer: Packer,
     ) -> None:
-        self._timer, self._tasks = timer, tasks
+        self._timer = timer
+        self._works: dict[tuple[int, int], dict[int, list[Work]]] = {}
         weights = WeightTable(packer)
-        self._assembly = assemble(graph, tasks, choices, weights, route)
-        device, buffers = timer.device, self._assembly.program.buffers
+        assembly = assemble(graph, tasks, choices, weights, route)
+        self._uses: dict[Group, list[tuple[int, Sequence[int]]]] = defaultdict(list)
+        """The place and the buffers of each task."""
+        for place, (task, numbers) in enumerate(zip(tasks, assembly.buffers, strict=True)):
+            self._uses[task.group].append((place, numbers))
+        device, buffers = timer.device, assembly.program.buffers
         arena = max((buffer.place + buffer.nbytes for buffer in buffers if buffer.space == "arena"), default=0)
         self._held = [device.allocate(max(nbytes, 1)) for nbytes in (weights.nbytes, arena)]
         bases = {"weights": self._held[0].address, "arena": self._held[1].address}
@@ -147,13 +153,17 @@ class _Program:
                 address = bases.get(buffer.space, 0) + buffer.place  # the timer has its own counters and flags
             self._memory.append((address, buffer.nbytes))
 
-    def works(self, changes: Mapping[Group, Candidate], before: Sequence[list[Work]]) -> list[list[Work]]:
-        return [
-            self._timer.works(task.group, changes[task.group], [self._memory[number] for number in numbers])
-            if task.group in changes
-            else works
-            for task, numbers, works in zip(self._tasks, self._assembly.buffers, before, strict=True)
-        ]
+    def captured(self, choices: Mapping[Group, Candidate]) -> Work:
+        by_place: dict[int, list[Work]] = {}
+        for group, candidate in choices.items():
+            by_place |= self._prepared(group, candidate)
+        return self._timer.device.capture([work for place in sorted(by_place) for work in by_place[place]])
 
-    def capture(self, works: Sequence[list[Work]]) -> Work:
-        return self._timer.device.capture([work for each in works for work in each])
+    def _prepared(self, group: Group, candidate: Candidate) -> dict[int, list[Work]]:
+        """For each of the group's tasks, by its place."""
+        if (key := (id(group), id(candidate))) not in self._works:  # Hashing them would take as long as a timing.
+            self._works[key] = {
+                place: self._timer.works(group, candidate, [self._memory[number] for number in numbers])
+                for place, numbers in self._uses[group]
+            }
+        return self._works[key]

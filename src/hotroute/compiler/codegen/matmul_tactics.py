@@ -59,7 +59,7 @@ class _MatmulCosts:
         self.has_windows = self.run > 0
 
     def tilings(self) -> Iterator[Tiling]:
-        most = 64 * 64 if self.group.precision == "fp32" else 128 * 256 // (1 if self.target.hopper else 2)
+        most = 128 * 64 if self.group.precision == "fp32" else 128 * 256 // (1 if self.target.hopper else 2)
         for m, n in (*itertools.product(_SIDES, _SIDES), *self._uneven_sides()):
             too_large = m > dot_side(self.m) or n > dot_side(self.n)
             if too_large or m * n > most or max(m, n) > 8 * min(m, n):
@@ -150,7 +150,9 @@ class _MatmulCosts:
         moved = (min(t.m, self.m) + min(t.n, self.n) * (1.5 if resident else 1)) * min(depth, self.k) * self.item
         memory = max(per_sm * moved / 300, programs * moved / (70 * sms))
         rate = 4096 * 2 / self.item * (t.n / max(t.n, 32 + t.n / 2) if t.m >= 64 and self.target.hopper else 0.28)
-        rate = 128 if self.group.precision == "fp32" else rate * (1 if t.loads == "tma" else 0.9)
+        rate *= 1 if t.loads == "tma" else 0.9
+        if self.group.precision == "fp32":  # The fewer results a thread has, the more of its time goes on loads.
+            rate = 6 * (t.m * t.n / (32 * t.warps)) ** 0.65
         arithmetic = per_sm * t.m * depth * (2 * t.n / rate + self.prologue / 36 + self.has_windows / 56)
         arithmetic += per_sm * t.n * depth / 16 if self.group.packing else 0
         latency = waves * (1.75 * depth if resident else steps * (133 + 178 / (t.stages - 1)))

@@ -36,7 +36,7 @@ RELEASE = Knob(
     "started",
     ("early", "started", "late"),
     "When a kernel lets the next one start: before its own wait, after it, or after its main loop. "
-    "With started, -tactic.rehearse may still make single kernels late.",
+    "With started, -tactic.rehearse may still make single kernels early or late.",
 )
 PREFETCH = switch("launch.prefetch", True, "Pull a kernel's weights into L2 while it waits for the kernel ahead.")
 PRELOAD = switch("launch.preload", True, "Load biases, gains and filters into registers before that wait.")

@@ -1,5 +1,6 @@
 """Weight-only quantization: keeps a model's blocked codes packed, and on request rounds float weights to such codes."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -151,11 +152,13 @@ def _quantized(matrix: Array, kind: str) -> Codes | None:
     block = next(size for size in _OWN_BLOCKS.get(kind, (depth,)) if depth % size == 0)
     codes = np.empty((rows, depth), FLOAT8 if kind == "fp8" else _UINT8)
     scales, zeros = np.empty((rows, depth // block), FLOAT32), np.empty((rows, depth // block), _UINT8)
-    for start in range(0, rows, step := max(_PIECE // depth, 1)):
+    step = max(_PIECE // depth, 1)
+
+    def fill(start: int) -> bool:
         part = slice(start, start + step)
         x = matrix[part].astype(FLOAT32, order="C").reshape(-1, depth // block, block)
         if not np.isfinite(x).all():
-            return None
+            return False
         if kind == "int4":  # the range includes zero, which therefore has a code
             low, high = x.min(2, keepdims=True, initial=0), x.max(2, keepdims=True, initial=0)
             scale = _scale(high / 15 - low / 15)
@@ -165,6 +168,11 @@ def _quantized(matrix: Array, kind: str) -> Codes | None:
             scale = _scale(np.abs(x).max(2, keepdims=True) / (_FP8_MAX if kind == "fp8" else 127))
             x = (x / scale).clip(-_FP8_MAX, _FP8_MAX) if kind == "fp8" else np.rint(x / scale).clip(-128, 127) + 128
         codes[part], scales[part] = x.reshape(-1, depth), scale[..., 0]
+        return True
+
+    with ThreadPoolExecutor() as threads:
+        if not all(threads.map(fill, range(0, rows, step))):
+            return None
     zero_of: dict[str, Array | int] = {"int4": zeros, "int8": 128, "fp8": 0}
     return Codes.of(codes, _narrowed(scales, FLOAT16), zero_of[kind], 4 if kind == "int4" else 8)
 

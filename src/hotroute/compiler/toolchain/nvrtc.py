@@ -69,7 +69,6 @@ def compile_cuda(
     signature: list[str],
     threads: int,
     shared: int,
-    reserve: int,
     ptxas: str,
     capability: int,
     maps: list[dict[str, Any]] | None = None,
@@ -105,7 +104,7 @@ def compile_cuda(
         name = call(nvrtc.nvrtcGetLoweredName, program, entry.encode()).decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    launch = {"threads": threads, "shared": max(shared, reserve), "hidden": 0, "maps": maps or []}
+    launch = {"threads": threads, "shared": shared, "hidden": 0, "maps": maps or []}
     return {"entry": name, "cubin": base64.b64encode(cubin).decode(), "ptx": "", **launch}
 
 

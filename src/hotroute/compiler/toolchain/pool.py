@@ -101,6 +101,8 @@ class CompilePool:
 
     def submit(self, source: KernelSource) -> Future[Binary]:
         """Equal sources share one future, which fails with a `CompileError`, or an `Error` if the disk is at fault."""
+        if source.reserve:  # It changes only the launch.
+            return _reserving(self.submit(dataclasses.replace(source, reserve=0)), source.reserve)
         with self._lock:
             future = self._futures.get(source.key)
             if future is None or future.cancelled():
@@ -147,6 +149,21 @@ class CompilePool:
             worker = self._idle.pop() if self._idle else _Worker()
             self._busy.add(worker)
             return worker
+
+
+def _reserving(compiling: Future[Binary], nbytes: int) -> Future[Binary]:
+    future: Future[Binary] = Future()
+    future.set_running_or_notify_cancel()
+
+    def finish(_: object) -> None:
+        try:
+            binary = compiling.result()
+            future.set_result(dataclasses.replace(binary, shared=max(binary.shared, nbytes)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    compiling.add_done_callback(finish)
+    return future
 
 
 class _Worker:

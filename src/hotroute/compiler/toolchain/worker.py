@@ -76,9 +76,7 @@ def _assemble(ptx: str, capability: int, **rest: Any) -> dict[str, Any]:
     return {"cubin": base64.b64encode(cubin).decode()}
 
 
-def _compile(
-    entry: str, text: str, signature: list[str], reserve: int, rolled: bool, capability: int, **rest: Any
-) -> dict[str, Any]:
+def _compile(entry: str, text: str, signature: list[str], rolled: bool, capability: int, **rest: Any) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
@@ -112,7 +110,7 @@ def _compile(
         "cubin": base64.b64encode(kernel.asm["cubin"]).decode(),
         "ptx": base64.b64encode(zlib.compress(kernel.asm["ptx"].encode(), 1)).decode(),
         "threads": metadata.num_warps * 32,
-        "shared": max(metadata.shared, reserve),
+        "shared": metadata.shared,
         "hidden": _hidden_pointers(kernel.asm["ptx"], signature),
         "maps": [
             {"data_type": TMA_DTYPE_DEVICE_TO_HOST[m["elem_type"]], "swizzle": m["swizzle"], "box": m["block_size"]}

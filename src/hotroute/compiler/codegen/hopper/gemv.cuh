@@ -8,14 +8,15 @@ $constants
 
 constexpr int RUN = 128 / BITS, RUNS = DEPTH / RUN, BLOCKS = DEPTH / BLOCK;
 constexpr int PARTS = RUN / 8;  // a run's inputs are this many vectors, with its two halves interleaved
+constexpr int JOINED = BLOCKS % 4 ? 2 - BLOCKS % 2 : 8 / sizeof(Factor);  // factors that a thread copies at once
 constexpr int TILES = ROWS / 16, WARPS = THREADS / 32;
 
 // The pitches keep the rows that a warp reads at once in different banks.
 struct Shared {
     Vector<unsigned, 4> words[ROWS][WORDS_PITCH];
     Vector<half, 8> inputs[RUNS * PARTS];
-    unsigned long long barrier;
     Vector<Factor, 2> factors[ROWS][FACTORS_PITCH];  // a scale and a zero point
+    unsigned long long barrier;
     float input_sums[RUNS];
     float sums[WARPS][ROWS];
     float statistics[STATISTICS + 1][WARPS];
@@ -24,6 +25,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(unsigned char x) { return x; }
+DEVICE void keep(half* to, float a, float b) { narrow(to, a, b); }
+DEVICE void keep(float* to, float a, float b) { to[0] = a, to[1] = b; }
 DEVICE unsigned address_of(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
 DEVICE void copy_bytes(void* to, const void* from, int bytes, unsigned barrier) {
@@ -37,8 +40,12 @@ DEVICE void multiply(float (&d)[4], unsigned a0, unsigned a1, unsigned a2, unsig
 }
 
 // `zeros` is a pointer, or the one zero point.
-template <class T> DEVICE float zero_at(const T* zeros, Offset place) { return widen(zeros[place]); }
-DEVICE float zero_at(int zero, Offset) { return zero; }
+template <class T> DEVICE Vector<T, JOINED> zeros_at(const T* zeros, Offset place) { return load<JOINED>(zeros + place); }
+DEVICE Vector<float, JOINED> zeros_at(int zero, Offset) {
+    Vector<float, JOINED> zeros;
+    for (float& each : zeros.at) each = zero;
+    return zeros;
+}
 
 template <class Scale, class Zeros>
 DEVICE void copy_weights(Shared& shared, Offset first, const unsigned* words, const Scale* scales, Zeros zeros) {
@@ -54,14 +61,18 @@ DEVICE void copy_weights(Shared& shared, Offset first, const unsigned* words, co
         for (int row = threadIdx.x; row < rows; row += 32)
             copy_bytes(shared.words[row], words + (first + row) * RUNS * 4, RUNS * 16, barrier);
     }
-#pragma unroll 16
-    for (int start = 0; start < ROWS * BLOCKS; start += THREADS) {
-        const int place = start + threadIdx.x;
-        const Offset from = first * BLOCKS + min(place, rows * BLOCKS - 1);
-        const float scale = widen(scales[from]), zero = zero_at(zeros, from);
-        if (place >= ROWS * BLOCKS) continue;
-        Factor* const to = shared.factors[place / BLOCKS][place % BLOCKS].at;
-        if constexpr (sizeof(Factor) == 2) store_narrowed(to, scale, zero); else store(to, scale, zero);
+    constexpr int LOADS = (ROWS * BLOCKS / JOINED + THREADS - 1) / THREADS;
+#pragma unroll 8
+    for (int turn = 0; turn < LOADS; ++turn) {
+        const unsigned place = (turn * THREADS + threadIdx.x) * JOINED;
+        const Offset from = first * BLOCKS + min(int(place), rows * BLOCKS - JOINED);
+        const auto scale = load<JOINED>(scales + from);
+        const auto zero = zeros_at(zeros, from);
+        Vector<Factor, 2 * JOINED> both;
+#pragma unroll
+        for (int i = 0; i < JOINED; ++i) keep(both.at + 2 * i, widen(scale.at[i]), widen(zero.at[i]));
+        if (ROWS * BLOCKS % (THREADS * JOINED) == 0 || place < ROWS * BLOCKS)
+            *reinterpret_cast<decltype(both)*>(&shared.factors[place / BLOCKS][place % BLOCKS]) = both;
     }
 }
 

@@ -29,10 +29,11 @@ def packed_gemv_tactics(group: Contraction, target: Target, route: Route) -> Ite
     if not (target.warp_specialised and group.packing and _suits(group)):
         return
     for rows in (16, 32, 64):
-        for warps in (4, 8):
+        steps = math.ceil(typical(group.k) / (4 * run_length(group.packing.bits)))
+        for warps in (4,) if steps <= 4 else (8, 16) if steps * rows >= 1024 else (8,):
             layout = _Layout(group, group.packing, rows, warps)
             fits = layout.shared_bytes <= target.shared and layout.vectors <= _MOST_VECTORS
-            if fits and rows < typical(group.n) + 16 and (warps == 4 or layout.runs > 4 * 4):
+            if fits and rows < typical(group.n) + 16:
                 yield Tactic(layout.cycles(target), partial(_write, layout, route))
 
 
