@@ -49,19 +49,20 @@ def step(model: Path) -> None:
     print(f"int4: {int4_ms:.3f} ms, {half_ms / int4_ms:.2f} times as fast")
 
 
-def export(name: str, model: Path) -> None:
+def export(name: str, model: Path, logits: bool = False) -> None:
     """The workload with a past of any length, and the likeliest token in place of the logits."""
     import torch
 
     from benchmarks.workloads import load
 
     decoder, inputs = load(name)
-    decoder.register_forward_hook(lambda _module, _inputs, outputs: (outputs[0].argmax(-1), *outputs[1:]))
+    if not logits:
+        decoder.register_forward_hook(lambda _module, _inputs, outputs: (outputs[0].argmax(-1), *outputs[1:]))
     past, length = [key for key in inputs if key.startswith("past.")], torch.export.Dim("past")
+    outputs = ["output" if logits else "token", *(key.replace("past", "present") for key in past)]
     torch.onnx.export(
         decoder, tuple(inputs.values()), model, dynamic_shapes=(None, None, tuple({2: length} for _ in past)),
-        input_names=list(inputs), output_names=["token", *(key.replace("past", "present") for key in past)],
-        dynamo=True, verbose=False,
+        input_names=list(inputs), output_names=outputs, dynamo=True, verbose=False,
     )  # fmt: skip
 
 
@@ -98,6 +99,7 @@ def main() -> None:
         own = commands.add_parser(command.__name__, help=command.__doc__)
         if command is export:
             own.add_argument("name")
+            own.add_argument("--logits", action="store_true", help="return those after all")
         own.add_argument("model", type=Path)
         own.set_defaults(command=command)
     arguments = vars(parser.parse_args())

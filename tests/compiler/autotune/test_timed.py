@@ -14,8 +14,8 @@ import hotroute
 from hotroute.compiler.autotune import tactic_timer, timed, whole_model_timing
 from hotroute.compiler.autotune.history import History
 from hotroute.compiler.autotune.timing_cache import TimingCache
-from hotroute.compiler.codegen.tactic import Call, Candidate
-from hotroute.compiler.codegen.tactics import RESIDENT
+from hotroute.compiler.codegen.tactic import Call, Candidate, Tactic
+from hotroute.compiler.codegen.tactics import RESIDENT, SPECIALISED, without_long_shots
 from hotroute.compiler.knobs import KNOBS
 from hotroute.core.engine import REFINING, TIMING, FinishEarly, can_finish_early
 from hotroute.runtime.sim.device import SimDevice
@@ -200,10 +200,10 @@ def test_the_tactics_of_one_language_do_not_crowd_out_anothers():
 
 def test_each_kernel_can_have_launch_knobs_of_its_own(tmp_path):
     def cost(tactics):
-        """The first layer gains without its prefetch, and the second loses."""
+        """The first layer gains by using fewer registers, and the second loses."""
         if len(tactics) == tactic_timer._REPEATS:
             return favouring("resident")(tactics)
-        gains = ["prefetch=off" in name for name in tactics]
+        gains = ["spend_registers=off" in name for name in tactics]
         return favouring("resident")(tactics) + 1e-4 * (gains[1] - gains[0])
 
     graph, tasks = TWO_LAYERS.scheduled(ROUTE)
@@ -215,7 +215,7 @@ def test_each_kernel_can_have_launch_knobs_of_its_own(tmp_path):
         return [choices[task.group].name for task in tasks]
 
     plain, refined = names(KNOBS.parse(ROUTE)), names(route)
-    assert refined[0].startswith(f"{plain[0]} launch.prefetch=off") and refined[1] == plain[1]
+    assert refined[0].startswith(f"{plain[0]} launch.spend_registers=off") and refined[1] == plain[1]
     gpu.timings = 0
     assert names(route | KNOBS.parse("-matmul.split_k=off")) == refined and gpu.timings == 0
     assert names(KNOBS.parse(ROUTE)) == plain
@@ -313,3 +313,13 @@ def test_a_timed_build_is_right_and_repeatable(name, tmp_path):
     engine = hotroute.load(tmp_path / "first.plan")
     for feed in case.feeds:
         assert_close(engine.run(feed), case.expected(feed), 5e-3)
+
+
+def test_long_shots_are_dropped_but_for_a_few_and_those_that_compile_quickly():
+    def kept(*listed):
+        tactics = [Tactic(estimate, lambda: None, frozenset(traits)) for estimate, *traits in listed]
+        return [tactic.estimate for tactic in without_long_shots(tactics)]
+
+    behind = [(2e5 + place,) for place in range(10)]
+    assert kept((1e5,), *behind, (1.1e5,)) == [1e5, *(2e5 + place for place in range(7)), 1.1e5]
+    assert kept((1e5, SPECIALISED), *behind, (3e5, SPECIALISED)) == [1e5, 2e5, 2e5 + 1, 2e5 + 2, 2e5 + 3, 3e5]

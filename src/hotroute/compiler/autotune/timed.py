@@ -17,7 +17,7 @@ from hotroute.compiler.autotune.tactic_timer import TacticTimer, agree
 from hotroute.compiler.autotune.timing_cache import TimingCache
 from hotroute.compiler.autotune.whole_model_timing import REHEARSE, choose_in_place
 from hotroute.compiler.codegen.tactic import Candidate, Tactic
-from hotroute.compiler.codegen.tactics import STAGE_OPERANDS, allowed, shortlist, tactics
+from hotroute.compiler.codegen.tactics import STAGE_OPERANDS, allowed, shortlist, tactics, without_long_shots
 from hotroute.compiler.codegen.writer import DEPENDENT, PREFETCH, PRELOAD, RELEASE, SPEND_REGISTERS
 from hotroute.compiler.fusion.lower import Task, Weight
 from hotroute.compiler.ir.groups import Custom, Group, Window
@@ -49,6 +49,8 @@ PER_KERNEL = switch(
 
 _ALGORITHMS, _SPARSE_ALGORITHMS = 5, 16
 """cuBLASLt ranks its algorithms, and cuSPARSELt does not. Each of the latter takes about half a second to plan."""
+_FITTED = 90
+"""The architecture on which the estimates were fitted to timings."""
 _FEWEST = 3
 _FINALISTS = 6
 _RUNNERS_UP = 8
@@ -186,7 +188,10 @@ class TimedChoice:
                 count = max(min(round(share), self._route[BUDGET] // _share_limit(group)), 2)
                 if self._history.has_searched(key, each.allowed):  # Its best few have lost to a tactic ruled out now.
                     count = min(count, _FINALISTS)
-                for tactic in shortlist(ranked, count):
+                listed = shortlist(ranked, count)
+                if self._target.capability == _FITTED and self._route[BUDGET] <= BUDGET.default:
+                    listed = without_long_shots(listed)
+                for tactic in listed:
                     candidate = tactic.write()
                     each.picks[candidate] = Pick(places[id(tactic)], candidate.name)
                 each.entrants = list(each.picks)

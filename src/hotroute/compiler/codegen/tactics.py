@@ -49,6 +49,7 @@ _MOST_EXPANDED = 1 << 26
 _LAUNCH_CYCLES = 2500
 _PRUNING_RATIO = 1.9
 """A kind of tactic is not tried if its estimate is this many times the best one."""
+_LONG_SHOT_RATIO = 1.25
 
 
 def tactics(group: Group, target: Target, route: Route) -> list[Tactic]:
@@ -93,6 +94,15 @@ def shortlist(ranked: Sequence[Tactic], count: int) -> list[Tactic]:
         if tactic.estimate + _LAUNCH_CYCLES <= _PRUNING_RATIO * (ranked[0].estimate + _LAUNCH_CYCLES):
             scored.append(((tactic.estimate + _LAUNCH_CYCLES) * (1 + 0.08 * turn), number))
     return [ranked[number] for _, number in sorted(scored)[:count]]
+
+
+def without_long_shots(listed: Sequence[Tactic]) -> list[Tactic]:
+    """A shortlist without the Triton kernels that are far behind, which take most of the time to compile."""
+    cheap = {SPECIALISED, SPECIALISED_ATTENTION, CUBLASLT}
+    slow = [] if isinstance(listed[0], Offered) else [tactic for tactic in listed if cheap.isdisjoint(tactic.traits)]
+    limit = _LONG_SHOT_RATIO * (listed[0].estimate + _LAUNCH_CYCLES) - _LAUNCH_CYCLES
+    dropped = [tactic for tactic in slow[4 if SPECIALISED in listed[0].traits else 8 :] if tactic.estimate > limit]
+    return [tactic for tactic in listed if tactic not in dropped]
 
 
 def _tactics(group: Group, target: Target, route: Route) -> Iterator[Tactic]:
