@@ -64,6 +64,9 @@ class NodeCase:
         for name, expected in self.expected.items():
             actual = outputs[name]
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
+            if expected.dtype.name.endswith("fnuz"):  # NumPy does not know that two of their NaNs are alike.
+                np.testing.assert_array_equal(actual.astype(float), expected.astype(float), name)
+                continue
             if not is_float(expected.dtype):
                 np.testing.assert_array_equal(actual, expected, name)
                 continue
