@@ -12,6 +12,7 @@ NOT_RUN = {
     "tests.optional.carried": "compiles hundreds of kernels, and runs them on a GPU",
     "tests.optional.large_graphs": "needs a GPU",
     "python -m benchmarks.run": "needs a GPU and PyTorch",
+    "python -m benchmarks.versions": "needs a GPU, and the benchmark's exports",
     "python -m benchmarks.tuned": "needs a GPU, and the benchmark's exports",
     "python -m benchmarks.dynamic": "needs a GPU and PyTorch",
     "python -m benchmarks.decoding": "times kernels on a GPU",

@@ -166,6 +166,15 @@ def test_every_eight_bit_layer_gets_such_a_kernel(precision):
     assert compiled(candidates) == []
 
 
+@pytest.mark.parametrize("name", ["concatenation", "strided"])
+def test_no_such_kernel_multiplies_an_infinite_weight_by_its_padding(name):
+    case, route = CASES[name](), KNOBS.parse("-precision=fp16")
+    weight = next(tensor for tensor in case.model.graph.initializer if tensor.name == "w")
+    weight.raw_data = np.float32(np.inf).tobytes() + weight.raw_data[4:]
+    *_, group = (task.group for task in case.scheduled(str(route))[1] if isinstance(task.group, Contraction))
+    assert not any(SPECIALISED in tactic.traits for tactic in tactics(group, SMALL_GPU, route))
+
+
 def test_such_a_kernel_gives_its_epilogue_exact_sums():
     (group,) = (task.group for task in dynamically_quantized().scheduled("")[1] if isinstance(task.group, Contraction))
     best = next(t for t in tactics(group, SMALL_GPU, KNOBS.parse("")) if SPECIALISED in t.traits)

@@ -199,7 +199,12 @@ class _Lowering:
         counts = product(b.shape[:-2]), product(a.shape[lead:-1]), b.shape[-1], a.shape[-1]
         sliding = any(slides(node) for node, _, _ in self.values)
         image, paired = self._image(a, dtype) if lead == 0 else None, bool(self.cluster.lanes)
-        return groups.Contraction(*self._stores(), *counts, left, right, precision, paired, sliding, image, packing)
+        has_runs = image is not None or any(isinstance(x, scalar.Select) for x in scalar.walk([left]))
+        apart = has_runs and isinstance(b, ir.Const) and not packing and not np.isfinite(b.value).all()
+        operands, stores = self._stores()
+        return groups.Contraction(
+            operands, stores, *counts, left, right, precision, paired, sliding, image, packing, apart
+        )
 
     def _expansion(self, node: Packed, index: Shape, when: Conditions) -> tuple[Expr, groups.Packing | None]:
         def load(array: Array, at: Shape) -> scalar.Load:

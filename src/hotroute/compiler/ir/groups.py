@@ -152,6 +152,8 @@ class Contraction(Group):
     """Set if `left` is no more than those windows, padded with zeros: a window in each row."""
     packing: Packing | None = field(default=None, repr=False)
     """Set if `right` is no more than the expansion of these codes."""
+    must_not_overlap: bool = field(default=False, repr=False)
+    """K is made of runs, and a weight is not finite. So the zeros after one run must not meet the next one's."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

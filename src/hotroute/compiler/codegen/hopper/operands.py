@@ -52,6 +52,8 @@ def operands_of(group: Contraction) -> Operands | None:
     right = strided(group.right, "n", "k")
     if group.batch != 1 or not always_le(1, group.k) or not is_multiple(group.n, 32) or not _is_matrix(right):
         return None
+    if group.must_not_overlap:
+        return None
     assert right is not None
     unit, parts = 16 // right.dtype.itemsize, []
     for start, length, value in segments(group)[: _MOST_SEGMENTS + 1]:
