@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import torch
 import transformers as hf
+from PIL import Image, ImageOps
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 from skimage import data
@@ -24,7 +25,10 @@ from benchmarks.neighbours import sentences
 from benchmarks.trained import WORKLOADS, batch_of, pack
 from hotroute.core.tensors import Array
 
-PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "camera", "coins", "clock")
+PHOTOS = (
+    "astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "camera", "coins", "clock",
+    "retina", "hubble_deep_field", "brick", "gravel", "grass", "moon", "page", "text",
+)  # fmt: skip
 PHOTO_SIDE = 300
 SAMPLE_RATE = 16_000
 
@@ -49,8 +53,8 @@ def text(repository: str) -> list[Array]:
 
 def photos() -> list[Array]:
     """Two sets of photographs, as rows, columns and colours."""
-    squares = [getattr(data, name)()[:PHOTO_SIDE, :PHOTO_SIDE] for name in PHOTOS]
-    coloured = np.stack([np.broadcast_to(np.atleast_3d(each), (PHOTO_SIDE, PHOTO_SIDE, 3)) for each in squares])
+    pictures = (Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS)
+    coloured = np.stack([ImageOps.fit(picture, (PHOTO_SIDE, PHOTO_SIDE)) for picture in pictures])
     return [coloured[0::2], coloured[1::2]]
 
 

@@ -167,6 +167,18 @@ def test_a_quiet_channel_far_outside_its_range_is_refused(precision, normal, dev
         engine.run({"x": normal(64, 32) * 100})
 
 
+def test_a_classifier_does_not_clip_the_pooled_features_of_a_new_image(normal, device_name):
+    text = """(float[2, 64, 3, 3] x) => (float[2, 40] y) {
+        r = Relu(x)  p = GlobalAveragePool(r)  f = Flatten(p)  y = MatMul(f, w)
+    }"""
+    seen, new = normal(2, 64, 3, 3), normal(2, 64, 3, 3)
+    new[0, 5] += 6
+    case = Case(text, {"w": normal(64, 40)}, [{"x": seen}])
+    engine = build(case, device_name, "int8", inputs=case.feeds)
+    assert any(step["precision"] == "int8" for step in engine.describe()["steps"])
+    assert cosine_loss(engine.run({"x": new}), case.expected({"x": new})) < 1e-3
+
+
 def test_a_layer_that_reads_one_token_is_not_held_to_the_others(normal):
     text = """(float[8, 5, 32] x) => (float[8, 1, 16] y) { first = Slice(x, zero, one, one)  y = MatMul(first, w) }"""
     x = normal(8, 5, 32) * np.float32([1, 50, 50, 50, 50])[:, None]

@@ -155,16 +155,20 @@ def test_a_lossy_precision_is_rescued_by_a_knob_of_its_own():
     assert result.route == "-precision=fp16 -careful=on -a=off -b=2"
 
 
-@pytest.mark.parametrize(("passes_at", "tried"), [(1, [1]), (4, [1, 2])])
-def test_no_more_layers_are_kept_wide_once_that_cannot_win(passes_at, tried):
+@pytest.mark.parametrize(
+    ("passes_at", "slow_at", "tried"), [(1, 9, [2, 1]), (2, 9, [2, 1]), (4, 9, [2, 4]), (4, 2, [2])]
+)
+def test_the_fewest_layers_to_keep_wide_are_found_by_bisection(passes_at, slow_at, tried):
     class Layered(World):
         def space(self, base):
             kept = {"precision.keep": (0, 1, 2, 4)} if base.settings.get("precision") == "fp16" else {}
             return {"precision": ("fp32", "fp16"), **kept}
 
-    speeds = {"-precision=fp16": 0.5, "-precision.keep=1": 1.5, "-precision.keep=2": 2.5}
-    result = tune(Layered(speeds, errors={"-precision=fp16": 1e5, f"-precision.keep={passes_at}": 1e-4}))
+    speeds = {f"-precision.keep={count}": 2.5 if count >= slow_at else 1 + count / 10 for count in (1, 2, 4)}
+    errors = {f"-precision.keep={count}": 1e-4 for count in (1, 2, 4) if count >= passes_at}
+    result = tune(Layered({"-precision=fp16": 0.5, **speeds}, errors={"-precision=fp16": 1e5, **errors}))
     assert [trial.config["precision.keep"] for trial in result.trials[2:]] == tried
+    assert result.route == ("-precision=fp32" if slow_at == 2 else f"-precision=fp16 -precision.keep={passes_at}")
 
 
 def test_listed_precisions_are_searched_and_compared_with_the_first():

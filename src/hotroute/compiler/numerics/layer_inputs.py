@@ -23,7 +23,7 @@ SCALES = Knob(
     "row",
     ("row", "channel", "tensor"),
     "How an 8-bit layer's input is scaled. `channel` balances its channels and fixes its range; `row` finds each "
-    "row's range at run time instead, wherever that costs no launch; `tensor` gives it one fixed scale.",
+    "row's range at run time instead, wherever that costs little; `tensor` gives it one fixed scale.",
 )
 
 _DEEPEST = 1 << 16
@@ -50,10 +50,19 @@ class LayerInput:
 
     @property
     def by_row(self) -> bool:
-        """Whether each row is a row of every layer, and one thread block makes it whole."""
-        own_kernel = self.maker is None or _reduces_rows_of(self.maker, self.source)
+        """Whether each row is a row of every layer, and one thread block makes it whole.
+
+        A pooled tensor is worth a launch for that: each sample shows only one value of each of its channels.
+        """
+        own_kernel = self.maker is None or _reduces_rows_of(self.maker, self.source) or self.is_pooled
         plain = all(layer.args[0] is self.source for layer in self.layers)
         return self.may_scale_rows and own_kernel and plain and largest(self.source.shape[-1]) <= _LONGEST_ROW
+
+    @property
+    def is_pooled(self) -> bool:
+        maker = self.maker
+        has_one_row = all(size == 1 for size in self.source.shape[1:-1])
+        return has_one_row and isinstance(maker, ir.Reduce) and not _reduces_rows_of(maker, self.source)
 
     @property
     def padded(self) -> bool:
@@ -75,7 +84,7 @@ class LayerInput:
         seen, weights = self.asked.channels, [weight_of(layer) for layer in self.layers]
         assert seen is not None
         if self.by_row:
-            return row_coding(seen, weights, self.precision, normalized=self.maker is not None)
+            return row_coding(seen, weights, self.precision, normalized=self.maker is not None and not self.is_pooled)
         return fixed_coding(seen, weights, self.precision, self.asked.clip, self.centred, self.floor)
 
 

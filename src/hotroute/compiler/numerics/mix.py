@@ -12,7 +12,7 @@ from hotroute.core.knobs import Knob, Route
 KEEP = Knob(
     "precision.keep",
     0,
-    (0, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96),
+    (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 36, 40, 48, 56, 64, 80, 96),
     "At fp8 and int8, leave this many layers in fp16: those that change the outputs most for the time that they save.",
 )
 LOSS = Knob(

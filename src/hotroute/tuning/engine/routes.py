@@ -19,7 +19,7 @@ _OUTDONE_BY_FP16 = ("tf32", "bf16")
 """Neither is faster than fp16, so they can win only where fp16 fails."""
 _CPU_INT8_KNOBS = ("ranges", "keep_sensitive", "per_channel", "reduce_range", "balance")
 _KEPT_WIDE = ("precision.keep", "keep_sensitive")
-"""Counts of layers. A higher one only adds time."""
+"""Counts of layers. A higher one adds time and takes away loss, so they are searched by bisection."""
 _TIE = 1.02
 """Of precisions that are this close in speed, the more accurate is searched, and may alone win."""
 
@@ -96,6 +96,8 @@ class Routes:
         """`base`, fixed, and the knobs worth searching on top of it, less what `trials` show cannot win."""
         skipped = {*base, *without}
         suggested = {name: values for name, values in self._suggest(base).items() if name not in skipped}
+        if trials:
+            suggested |= {name: _middles_first(sorted(suggested[name])) for name in suggested.keys() & _KEPT_WIDE}
         axes = [*(_fixed(name, value) for name, value in base.items()), *self._axes(suggested)]
         return Space(axes, partial(_can_win, trials) if trials else None)
 
@@ -153,14 +155,26 @@ class Routes:
 
 
 def _can_win(trials: Sequence[Trial], config: Config) -> bool:
-    """Not if the same route with fewer layers kept wide has passed, or is already too slow."""
+    """Not if the same route with fewer layers kept wide has passed or is too slow, or with more has lost too much."""
     for name in config.keys() & _KEPT_WIDE:
         best = min((trial.value for trial in trials if trial.ok and trial.value), default=math.inf)
-        for trial in trials:
-            fewer = trial.config.get(name, 0) < config[name] and {**trial.config, name: config[name]} == config
-            if fewer and (trial.ok or (trial.value or 0) > best):
+        for trial in (trial for trial in trials if {**trial.config, name: config[name]} == config):
+            count = trial.config.get(name, 0)
+            if count < config[name] and (trial.ok or (trial.value or 0) > best):
+                return False
+            if count > config[name] and trial.status is Status.INACCURATE:
                 return False
     return True
+
+
+def _middles_first(values: Sequence[Any]) -> list[Any]:
+    """The middle one, then the middle of each half, and so on."""
+    spans, found = [values], []
+    for span in spans:
+        if span:
+            found.append(span[middle := len(span) // 2])
+            spans += [span[:middle], span[middle + 1 :]]
+    return found
 
 
 def _fixed(name: str, value: Any) -> Axis:
