@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hotroute.compiler.autotune.whole_model_timing import spread_out, with_note
+from hotroute.compiler.autotune.whole_model_timing import with_note
 from hotroute.compiler.codegen.tactic import Candidate, Tactic
-from hotroute.compiler.codegen.writer import DEPENDENT, RELEASE
-from hotroute.compiler.ir.target import Target
+from hotroute.compiler.codegen.writer import RELEASE
 from hotroute.compiler.link.weights import Packer
 from hotroute.core.knobs import Knob, Route, spell
 from hotroute.plan.program import Gemm
@@ -29,8 +28,11 @@ class Pick:
     def setting(self, knob: Knob[Any], value: Any) -> "Pick":
         return replace(self, settings=tuple({**dict(self.settings), knob: value}.items()))
 
-    def write(self, tactics: Callable[[Route], Sequence[Tactic]], route: Route, target: Target) -> Candidate | None:
-        """None if the route has another tactic in this place. A knob that the route moves holds for every group."""
+    def write(self, tactics: Callable[[Route], Sequence[Tactic]], route: Route) -> Candidate | None:
+        """Before any spreading, or None if the route has another tactic in this place.
+
+        A knob that the route moves holds for every group.
+        """
         settings = {knob: value for knob, value in self.settings if route[knob] == knob.default}
         every = tactics(route | Route({knob.name: value for knob, value in settings.items()}))
         if self.place >= len(every) or (candidate := every[self.place].write()).name != self.name:
@@ -39,7 +41,7 @@ class Pick:
             candidate = with_algorithm(candidate, self.algorithm)
         for knob, value in settings.items():
             candidate = with_note(candidate, value if knob is RELEASE else f"{knob.name}={spell(value)}")
-        return (spread_out(candidate, target) if self.spread and route[DEPENDENT] else None) or candidate
+        return candidate
 
 
 @dataclass(frozen=True)

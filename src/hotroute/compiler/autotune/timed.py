@@ -15,7 +15,7 @@ from hotroute.compiler.autotune.estimated import distinct, fault, first_usable, 
 from hotroute.compiler.autotune.history import History, Outcome, Pick, library_call, with_algorithm
 from hotroute.compiler.autotune.tactic_timer import TacticTimer, agree
 from hotroute.compiler.autotune.timing_cache import TimingCache
-from hotroute.compiler.autotune.whole_model_timing import REHEARSE, choose_in_place
+from hotroute.compiler.autotune.whole_model_timing import REHEARSE, choose_in_place, spread_out
 from hotroute.compiler.codegen.tactic import Candidate, Tactic
 from hotroute.compiler.codegen.tactics import STAGE_OPERANDS, allowed, shortlist, tactics, without_long_shots
 from hotroute.compiler.codegen.writer import DEPENDENT, PREFETCH, PRELOAD, RELEASE, SPEND_REGISTERS
@@ -57,6 +57,8 @@ _RUNNERS_UP = 8
 _VARIED = 2
 _BRIEF = 10
 """Microseconds. A kernel that takes longer gives the next all the time that it needs to load its weights."""
+_LONG = 1000
+"""Lines, as of an unrolled 7x7 filter. Such a kernel takes seconds to write and compile, so it has no variants."""
 _HOT = 0.01
 """A kernel with less of the time than this cannot repay compiling its variants."""
 _PER_KERNEL_KNOBS: tuple[Knob[Any], ...] = (RELEASE, PREFETCH, PRELOAD, SPEND_REGISTERS)
@@ -76,6 +78,7 @@ class _Shortlist:
     entrants: list[Candidate] = field(default_factory=list)
     picks: dict[Candidate, Pick] = field(default_factory=dict)
     """For each candidate that has been written."""
+    written: dict[Pick, Candidate | None] = field(default_factory=dict)
     times: dict[Candidate, float] = field(default_factory=dict)
     variants: list[Candidate] = field(default_factory=list)
     """Of its finalists. Only the whole model's time can rank them."""
@@ -193,7 +196,8 @@ class TimedChoice:
                     listed = without_long_shots(listed)
                 for tactic in listed:
                     candidate = tactic.write()
-                    each.picks[candidate] = Pick(places[id(tactic)], candidate.name)
+                    each.picks[candidate] = pick = Pick(places[id(tactic)], candidate.name)
+                    each.written[pick] = candidate
                 each.entrants = list(each.picks)
             for candidate in (plain[0].write(), *each.entrants[:_FEWEST]):
                 submit(candidate, self._pool)
@@ -251,7 +255,8 @@ class TimedChoice:
             rankings = _by_language(c for c in each.finalists if c in each.picks and not library_call(c))
             for candidate in (c for ranking in rankings for c in ranking[: _VARIED if each.uses > 1 else 1]):
                 releases = ["late", "early"] if each.times[candidate] < _BRIEF else ["late"]
-                releases = [] if isinstance(each.group, Custom) else releases
+                is_long = any(call.source and call.source.text.count("\n") > _LONG for call in candidate.calls)
+                releases = [] if is_long or isinstance(each.group, Custom) else releases
                 yield replace(pick := each.picks[candidate], spread=True)
                 for released in (pick.setting(RELEASE, value) for value in releases):
                     yield from (released, replace(released, spread=True))
@@ -347,7 +352,13 @@ class TimedChoice:
         return self._route[REHEARSE] and len(self._tasks) > 1 and not self._cut_short
 
     def _written(self, each: _Shortlist, pick: Pick) -> Candidate | None:
-        if candidate := pick.write(partial(self._tactics, each.group), self._route, self._target):
+        if pick not in each.written:
+            if pick.spread:
+                plain = self._written(each, replace(pick, spread=False))
+                each.written[pick] = (plain and self._route[DEPENDENT] and spread_out(plain, self._target)) or plain
+            else:
+                each.written[pick] = pick.write(partial(self._tactics, each.group), self._route)
+        if candidate := each.written[pick]:
             each.picks.setdefault(candidate, pick)
         return candidate
 
