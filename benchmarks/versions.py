@@ -10,6 +10,7 @@ A model's inputs are in the .npz file of its name, as `benchmarks.run --work` le
 import argparse
 import contextlib
 import multiprocessing
+import signal
 import statistics
 import sys
 import tempfile
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the other version's src folder")
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
     options, rows = parser.parse_args(), []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))  # so that the workers end too
     print("| Workload | Time | Speed over the other | Cold build, s | The other's, s |\n|---|---:|---:|---:|---:|")
     for number, model in enumerate(options.models):
         found = compare([other := options.other.resolve(), SOURCE][:: -1 if number % 2 else 1], model)
