@@ -53,4 +53,4 @@ def _digests(device: Any, spans: tuple[Span, ...]) -> list[int]:
 def _digest(span: Span) -> int:
     hasher = xxhash.xxh3_64()
     hasher.update(memoryview((ctypes.c_char * span[1]).from_address(span[0])))  # It releases the GIL.
-    return hasher.intdigest()
+    return int(hasher.intdigest())
