@@ -244,10 +244,8 @@ class TimedChoice:
     def _winners(self, shortlists: Sequence[_Shortlist], hot: Sequence[_Shortlist]) -> dict[Group, Candidate]:
         if not self._times_whole_model:
             return {each.group: each.ranking[0] for each in shortlists}
-        finalists = {each.group: each.finalists for each in shortlists}
-        finalists |= {each.group: each.finalists + each.variants for each in hot}
-        variants = [candidate for each in hot for candidate in each.variants if candidate not in each.times]
-        return self._in_place({group: list(dict.fromkeys(each)) for group, each in finalists.items()}, variants)
+        finalists = {each.group: each.finalists + (each.variants if each in hot else []) for each in shortlists}
+        return self._in_place({group: list(dict.fromkeys(each)) for group, each in finalists.items()})
 
     def _variants(self, each: _Shortlist) -> Iterator[Pick]:
         """The best kernels, with other ways to share the GPU with their neighbours. Timing alone cannot rank these."""
@@ -307,10 +305,8 @@ class TimedChoice:
             known |= {key: choices[group] for group, key in keys.items()}
         return choices
 
-    def _in_place(
-        self, finalists: Mapping[Group, Sequence[Candidate]], compiling: Sequence[Candidate] = ()
-    ) -> dict[Group, Candidate]:
-        """The best of each group's finalists, by the time of the whole model. Those still `compiling` may fail to."""
+    def _in_place(self, finalists: Mapping[Group, Sequence[Candidate]]) -> dict[Group, Candidate]:
+        """The best of each group's finalists, by the time of the whole model. The first of each must be usable."""
         counts = list(map(len, finalists.values()))
         if max(counts, default=1) == 1:
             return {group: each[0] for group, each in finalists.items()}
@@ -320,9 +316,8 @@ class TimedChoice:
         record = self._recalled(what, candidates) or {}
         stored = record.get("chosen", ())
         if len(stored) != len(counts) or any(number >= count for number, count in zip(stored, counts, strict=True)):
-            faults = {each: partial(fault, each, self._pool, self._target) for each in compiling}
             program = self._graph, self._tasks, finalists, self._route, self._history.packer
-            chosen, cut_short = choose_in_place(self._timer, *program, self._progress, faults)
+            chosen, cut_short = choose_in_place(self._timer, *program, self._progress, self._usable)
             record = {"chosen": [each.index(chosen[group]) for group, each in finalists.items()]}
             self._cut_short |= cut_short
             if not cut_short:

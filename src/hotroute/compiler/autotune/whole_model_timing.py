@@ -7,7 +7,7 @@ multiprocessors with them, and finds other things in the caches, which often cha
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -44,11 +44,11 @@ def choose_in_place(
     route: Route,
     packer: Packer,
     progress: Progress,
-    compiling: Mapping[Candidate, Callable[[], str | None]],
+    usable: Callable[[Iterable[Candidate]], list[Candidate]],
 ) -> tuple[dict[Group, Candidate], bool]:
     """The choices, and whether it finished early. `finalists` has the hottest groups first, each best first.
 
-    Those in `compiling` each have a function that waits for them, and gives their fault.
+    Rivals may still be compiling. `usable` waits for some, and leaves out those that cannot run.
     """
     choices = {group: candidates[0] for group, candidates in finalists.items()}
     program = _Program(timer, graph, tasks, choices, route, packer)
@@ -65,8 +65,7 @@ def choose_in_place(
             return choices, True
         if (stale := stale + 1) > len(entrants) or time.monotonic() > began + seconds:
             break
-        rivals = [each for each in entrants[group] if each is not choices[group]]
-        rivals = [each for each in rivals if not (each in compiling and compiling[each]())]
+        rivals = usable(each for each in entrants[group] if each is not choices[group])
         graphs = {each: program.captured(choices | {group: each}) for each in rivals}
         times = _screened(glance, {choices[group]: incumbent} | graphs)
         entrants[group] = [each for each in times if times[each] < _CLOSE * times[choices[group]]][:_KEPT]
