@@ -29,7 +29,6 @@ from hotroute.core.sizes import (
     magnitude,
     operations,
     substitute,
-    symbols_in,
     terms,
 )
 from hotroute.plan.kernel import KernelSource
@@ -182,8 +181,7 @@ class Printer(ABC):
 
     def covering(self, size: Size) -> Size:
         """A size that is at least `size`, and depends on no length that is in memory."""
-        lengths = symbols_in(symbol for x in self.operands if isinstance(x, Lengths) for symbol in x.symbols)
-        longest = substitute(size, {each: each.high for each in lengths})
+        longest = substitute(size, {each: each.high for each in self.group.lengths})
         return longest if always_le(size, longest) else largest(size)
 
     def take_lengths(self) -> dict[str, str]:

@@ -65,10 +65,9 @@ def tactics(group: Group, target: Target, route: Route) -> list[Tactic]:
 
 
 def _spans_a_length(group: Group) -> bool:
-    lengths = symbols_in(size for x in group.operands if isinstance(x, groups.Lengths) for size in x.symbols)
     sizes = (*(x.size for x in group.operands), *(getattr(group, side, 0) for side in "mn"))
     depth = [group.k] if isinstance(group, groups.Contraction) else []
-    return not set(lengths).isdisjoint(symbols_in((*sizes, *depth)))
+    return not set(group.lengths).isdisjoint(symbols_in((*sizes, *depth)))
 
 
 def allowed(every: Sequence[Tactic], route: Route) -> list[Tactic]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hotroute.compiler.ir.nodes import Precision
 from hotroute.compiler.ir.routines.routine import Routine
 from hotroute.compiler.ir.scalar import Conditions, Expr, Position, Reduced, Rewriter, Tile, conditions, walk
-from hotroute.core.sizes import Shape, Size, largest, product, typical
+from hotroute.core.sizes import Shape, Size, Symbol, largest, product, symbols_in, typical
 from hotroute.core.tensors import FLOAT32, INT32, INT64, DType
 from hotroute.plugins.recipe import Recipe
 
@@ -62,8 +62,18 @@ class Group:
     stores: tuple[Store, ...]
 
     @property
-    def expressions(self) -> tuple[Expr, ...]:
+    def stored(self) -> tuple[Expr, ...]:
+        """The values and indices of its stores."""
         return tuple(expr for store in self.stores for expr in (store.value, *store.indices))
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.stored
+
+    @property
+    def lengths(self) -> list[Symbol]:
+        """The sizes that it reads from memory."""
+        return list(symbols_in(size for x in self.operands if isinstance(x, Lengths) for size in x.symbols))
 
     @property
     def written(self) -> tuple[int, ...]:

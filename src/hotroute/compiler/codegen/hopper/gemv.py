@@ -11,7 +11,7 @@ from hotroute.compiler.codegen.printer import loads
 from hotroute.compiler.codegen.tactic import Candidate, Tactic
 from hotroute.compiler.codegen.writer import DEPENDENT
 from hotroute.compiler.ir.few_rows import are_few
-from hotroute.compiler.ir.groups import Contraction, Lengths, Packing
+from hotroute.compiler.ir.groups import Contraction, Packing
 from hotroute.compiler.ir.packed import run_length
 from hotroute.compiler.ir.scalar import Expr, Load, Rewriter, Tile, variable, walk
 from hotroute.compiler.ir.target import Target
@@ -28,8 +28,8 @@ _COMBINE = {"sum": "{} + {}", "max": "larger({}, {})", "min": "smaller({}, {})"}
 def packed_gemv_tactics(group: Contraction, target: Target, route: Route) -> Iterator[Tactic]:
     if not (target.warp_specialised and group.packing and _suits(group)):
         return
+    steps = math.ceil(typical(group.k) / (4 * run_length(group.packing.bits)))
     for rows in (16, 32, 64):
-        steps = math.ceil(typical(group.k) / (4 * run_length(group.packing.bits)))
         for warps in (4,) if steps <= 4 else (8, 16) if steps * rows >= 1024 else (8,):
             layout = _Layout(group, group.packing, rows, warps)
             fits = layout.shared_bytes <= target.shared and layout.vectors <= _MOST_VECTORS
@@ -39,11 +39,9 @@ def packed_gemv_tactics(group: Contraction, target: Target, route: Route) -> Ite
 
 def _suits(group: Contraction) -> bool:
     fixed = isinstance(group.k, int) and isinstance(group.n, int) and group.batch == 1 and not group.sliding
-    lengths = symbols_in(size for x in group.operands if isinstance(x, Lengths) for size in x.symbols)
-    few = are_few(group.m) and set(lengths).isdisjoint(symbols_in([group.m]))
+    few = are_few(group.m) and set(group.lengths).isdisjoint(symbols_in([group.m]))
     plain = all(x.dtype == FLOAT32 and x.op in _COMBINE for x in group.statistics)
-    values = (group.left, *(x for store in group.stores for x in (store.value, *store.indices)))
-    return fixed and few and plain and group.left.dtype == FLOAT16 and can_print(values)
+    return fixed and few and plain and group.left.dtype == FLOAT16 and can_print((group.left, *group.stored))
 
 
 @dataclass(frozen=True)
@@ -125,8 +123,7 @@ class _Body:
         zeros = packing.zero if packing.zeros is None else p.pointer(packing.zeros)
         p.line(f"copy_weights(shared, tile * ROWS, {p.pointer(packing.words)}, {p.pointer(packing.scales)}, {zeros});")
         inputs, terms = self._elements(group.left, "k"), [self._elements(x.args[0], "c") for x in self.statistics]
-        epilogue = [x for store in group.stores for x in (store.value, *store.indices)]
-        needed = [*(x for vectors in (inputs, *terms) for vector in vectors for x in vector), *epilogue]
+        needed = [*(x for vectors in (inputs, *terms) for vector in vectors for x in vector), *group.stored]
         self._fetch(needed, lambda load: group.operands[load.operand].constant)
         p.line("wait_for_kernel_ahead();")
         p.line("if (RELEASE == STARTED) release_next_kernel();")
@@ -135,14 +132,13 @@ class _Body:
             p.provide(self.statistics[reduced], self._reduced(reduced.op, vectors, number))
         for number, vector in enumerate(inputs):
             p.line(f"keep_inputs(shared, thread + {number} * THREADS, {{{', '.join(map(p.value, vector))}}});")
-        for load in loads(epilogue):
+        for load in loads(group.stored):
             if not any(isinstance(x, Tile) for x in walk([load])):
                 p.value(load)
         p.line("multiply_rows(shared);")
+        rows = {"even": "2 * thread", "odd": "2 * thread + 1"} if group.paired else {"acc": "thread"}
         with p.block(f"if ({owns_a_column}) "):
-            for name, row in (
-                {"even": "2 * thread", "odd": "2 * thread + 1"} if group.paired else {"acc": "thread"}
-            ).items():
+            for name, row in rows.items():
                 p.provide(Tile(FLOAT32, (), name), p.named(f"sum_of(shared, {row})"))
             for store in group.stores:
                 p.store([store])

@@ -35,8 +35,7 @@ def specialised_tactics(group: Contraction, target: Target, route: Route) -> Ite
     small = all(largest(operand.size) < 2**30 for operand in group.operands)
     if not (target.warp_specialised and small and group.precision in INSTRUCTIONS):
         return
-    epilogue = (x for store in group.stores for x in (store.value, *store.indices))
-    if can_print(epilogue) and (operands := operands_of(group)):
+    if can_print(group.stored) and (operands := operands_of(group)):
         model = _SpecialisedCosts(group, operands, target)
         for tiling in model.tilings():
             traits = [SPECIALISED, TMA, *[CLUSTER] * (tiling.blocks > 1), *[SPLIT_K] * (tiling.splits > 1)]
