@@ -14,7 +14,7 @@ import numpy as np
 from onnx import TensorProto
 
 from hotroute.core.tensors import Array
-from hotroute.cpu.openvino.graph import MOVES, NamedNode, TypedGraph
+from hotroute.cpu.openvino.graph import MOVES, NamedNode, TypedGraph, largest
 from hotroute.model.weights import to_array
 
 Hazard: TypeAlias = tuple[str, Callable[..., Any], tuple[str, ...]]
@@ -56,7 +56,7 @@ class FloatHazards:
             elif node.op not in _COMPARISONS and not self._masks_a_softmax(node):
                 self._fed.remove(name)
                 self.moderate.add(name)
-                yield OVERFLOW, lambda x: max(-x.min(initial=0), x.max(initial=0)) < LARGE, (name,)
+                yield OVERFLOW, lambda x: largest(x) < LARGE, (name,)
 
     def _from_constants(self, node: NamedNode) -> Iterator[Hazard]:
         operands = [name for name in node.proto.input if name in self._not_finite]
@@ -80,8 +80,7 @@ class FloatHazards:
         if node.op == "Exp":
             yield OVERFLOW, lambda x: (x < np.log(LARGE)).all(), (x,)
         elif node.op == "Pow":
-            power = self._graph.constants.get(node.input(1))
-            if power is None or not np.isin(power, (0, 1, 2, 3)).all():
+            if small_power(node, self._graph) is None:
                 yield _DOMAIN, _has_a_moderate_power, (x, node.input(1))
         elif x in self.signs.positive:
             return
@@ -98,6 +97,12 @@ class FloatHazards:
 
 def is_row_softmax(node: NamedNode) -> bool:
     return node.op == "Softmax" and node.attributes.get("axis", -1) == -1
+
+
+def small_power(node: NamedNode, graph: TypedGraph) -> int | None:
+    """The highest exponent of a `Pow`, if all are constant whole numbers up to 3."""
+    power = graph.constants.get(node.input(1))
+    return int(power.max(initial=0)) if power is not None and np.isin(power, (0, 1, 2, 3)).all() else None
 
 
 def _is_finite(array: Array) -> bool:

@@ -104,6 +104,11 @@ class TypedGraph:
         return None
 
 
+def largest(array: Array) -> float:
+    """In magnitude. NaN if an element is."""
+    return max(-float(array.min()), float(array.max())) if array.size else 0
+
+
 def _types(proto: onnx.ModelProto) -> dict[str, int]:
     bare = onnx.ModelProto()
     bare.CopyFrom(proto)

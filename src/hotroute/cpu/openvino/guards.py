@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 from hotroute.core.tensors import Array
 from hotroute.cpu.openvino import bf16
 from hotroute.cpu.openvino.floats import FloatHazards
-from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph
+from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph, largest
 from hotroute.cpu.openvino.magnitudes import Magnitudes
 from hotroute.model import Model
 from hotroute.model.weights import to_array
@@ -134,7 +134,7 @@ def _guard_cast(node: NamedNode, graph: TypedGraph, writer: _GuardedGraph, is_ma
     source, result = graph.type_of(node.input(0)), node.attributes["to"]
     if is_mask:
         cause = "gets integers other than a mask's, which bf16 would round"
-        writer.guard(node, cause, lambda x: _largest(x) <= 1, node.input(0))
+        writer.guard(node, cause, lambda x: largest(x) <= 1, node.input(0))
     elif source == TensorProto.FLOAT and result in INTEGERS:
         writer.guard(node, _INEXACT, _are_exact, node.input(0))
 
@@ -151,9 +151,9 @@ def _guard_integers(
         case "Add" | "Sub" | "Mul" if small.issuperset(operands):
             pass
         case "Add" | "Sub":
-            writer.guard(node, _INEXACT, lambda a, b: _largest(a) + _largest(b) < _EXACT, *operands)
+            writer.guard(node, _INEXACT, lambda a, b: largest(a) + largest(b) < _EXACT, *operands)
         case "Mul":
-            writer.guard(node, _INEXACT, lambda a, b: _largest(a) * _largest(b) < _EXACT, *operands)
+            writer.guard(node, _INEXACT, lambda a, b: largest(a) * largest(b) < _EXACT, *operands)
         case "CumSum" | "ReduceSum":
             writer.guard(node, _INEXACT, lambda x: np.abs(x, dtype=np.float64).sum() < _EXACT, operands[0])
         case "Div" | "Mod":
@@ -170,7 +170,7 @@ def _guard_integers(
 
 def _small_integers(graph: TypedGraph) -> set[str]:
     """The tensors that the graph bounds so tightly that even a product of two is exact."""
-    bounds = {name: _largest(value) for name, value in graph.constants.items() if graph.type_of(name) in INTEGERS}
+    bounds = {name: largest(value) for name, value in graph.constants.items() if graph.type_of(name) in INTEGERS}
     for node in graph.nodes:
         operands = [bounds.get(name, math.inf) for name in (node.moved if node.op in MOVES else node.proto.input)]
         if node.op in MOVES:
@@ -178,16 +178,12 @@ def _small_integers(graph: TypedGraph) -> set[str]:
         elif node.op == "Mul":
             bounds[node.proto.output[0]] = math.prod(max(bound, 1) for bound in operands)
         elif node.op == "ConstantOfShape" and "value" in node.attributes:
-            bounds[node.proto.output[0]] = _largest(to_array(node.attributes["value"]))
+            bounds[node.proto.output[0]] = largest(to_array(node.attributes["value"]))
     return {name for name, bound in bounds.items() if bound * bound < _EXACT}
 
 
-def _largest(array: Array) -> float:
-    return max(-float(array.min()), float(array.max())) if array.size else 0
-
-
 def _are_exact(*arrays: Array) -> bool:
-    return all(_largest(array) < _EXACT for array in arrays)
+    return all(largest(array) < _EXACT for array in arrays)
 
 
 def _indexes(indices: Array, size: int) -> bool:

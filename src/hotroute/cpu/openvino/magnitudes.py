@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from hotroute.core.tensors import Array
-from hotroute.cpu.openvino.floats import LARGE, OVERFLOW, FloatHazards, Hazard, is_row_softmax
-from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph
+from hotroute.cpu.openvino.floats import LARGE, OVERFLOW, FloatHazards, Hazard, is_row_softmax, small_power
+from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph, largest
 from hotroute.model.weights import to_array
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -46,11 +46,12 @@ class Magnitudes:
         result = node.proto.output[0]
         if self._graph.type_of(result) != TensorProto.FLOAT or result in self._graph.constants:
             return
+        bound, peak = self._rule(node)
         for name in sorted(dict.fromkeys(node.proto.input), key=self._bound):
-            if self._rule(node)[1] >= _INFINITE and self._bound(name) > LARGE and name not in self._masks:
+            if peak >= _INFINITE and self._bound(name) > LARGE and name not in self._masks:
                 self._bounds[name] = LARGE
                 yield OVERFLOW, partial(_is_below, LARGE), (name,)
-        bound, peak = self._rule(node)
+                bound, peak = self._rule(node)
         is_mask = node.op in ("ConstantOfShape", "Pad") or not self._masks.isdisjoint(node.proto.input)
         if peak >= _INFINITE:  # A tensor that is watched is not fused with what would hide its NaN.
             bound = _LARGEST if is_mask else LARGE
@@ -106,8 +107,8 @@ class Magnitudes:
             case "Exp":
                 return LARGE
             case "Pow":
-                power = constants.get(node.input(1))
-                return max(x, 1) ** int(power.max()) if power is not None and np.isin(power, range(4)).all() else LARGE
+                power = small_power(node, self._graph)
+                return LARGE if power is None else max(x, 1) ** power
             case "Reciprocal":
                 return self._inverse(node.input(0))
             case "Div":
@@ -167,9 +168,9 @@ class Magnitudes:
 
 def _peak(array: Array) -> float:
     """Of the finite elements."""
-    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
+    peak = largest(array)
     return peak if math.isfinite(peak) else _peak(array[np.isfinite(array)])
 
 
 def _is_below(limit: float, array: Array) -> bool:
-    return bool(-limit <= array.min(initial=0) and array.max(initial=0) <= limit)
+    return largest(array) <= limit
