@@ -15,9 +15,8 @@ import numpy as np
 import onnx
 
 import hotroute
-from benchmarks.ours import as_feed
+from benchmarks.ours import STATE, as_feed
 
-STATE = {"past.*": "present.*"}
 ROUNDS, RUNS = 30, 10
 TOKENS, PROMPT = 256, 768
 COPY_BYTES = 1 << 30
@@ -33,15 +32,14 @@ def step(model: Path) -> None:
         partial(device.time, partial(device.copy, target.address, source.address, COPY_BYTES), RUNS, stream.handle)
     ]
     half = 2 * sum(math.prod(x.dims) for x in onnx.load(model, load_external_data=False).graph.initializer)
-    stored = []
     for name, route in (("fp16", ""), ("int4", "-precision.weights=int4")):
         if not (plan := model.with_suffix(".int4.plan" if route else ".plan")).exists():
             hotroute.build(model, "cuda", "fp16", "fp16", route, strict=True, state=STATE).save(plan, source=False)
         context = (engine := hotroute.load(plan)).context()
         context.run(feed)
         timers.append(partial(context.time, RUNS))
-        stored.append(engine.describe()["weights_bytes"])
-        print(f"{name} weights take {stored[-1] / 1e6:.0f} MB, {stored[-1] / half:.1%} of the model's in float16")
+        stored = engine.describe()["weights_bytes"]
+        print(f"{name} weights take {stored / 1e6:.0f} MB, {stored / half:.1%} of the model's in float16")
     copy_ms, half_ms, int4_ms = np.median([[timer() for timer in timers] for _ in range(ROUNDS)], axis=0)
     rate = 2 * COPY_BYTES / copy_ms
     print(f"A copy moves {rate / 1e9:.2f} TB/s")

@@ -45,17 +45,16 @@ def picture(side: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)
 
 
-def rt_detr(path: Path) -> None:
-    """Seeded weights. Norms fitted to the picture keep the scores apart, so that TopK meets no near ties."""
+def seeded_rt_detr(pixels: Any, **settings: int) -> Any:
+    """Call it without gradients. Norms fitted to the picture keep the scores apart, so that TopK meets no near ties."""
     import torch
     import transformers as hf
 
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
     widths = [64, 128, 256, 512]
     backbone = hf.RTDetrResNetConfig(depths=[2] * 4, hidden_sizes=widths, layer_type="basic", out_indices=[2, 3, 4])
-    config = hf.RTDetrConfig(backbone_config=backbone, encoder_in_channels=widths[1:], decoder_layers=3, num_labels=80)
-    model, pixels = hf.RTDetrForObjectDetection(config).eval(), torch.from_numpy(picture(640))
+    config = hf.RTDetrConfig(backbone_config=backbone, encoder_in_channels=widths[1:], decoder_layers=3, **settings)
+    model = hf.RTDetrForObjectDetection(config).eval()
     for weight in model.parameters():
         if weight.dim() > 1:
             weight.normal_(0, weight[0].numel() ** -0.5)
@@ -68,6 +67,14 @@ def rt_detr(path: Path) -> None:
     model(pixels)
     for hook in hooks:
         hook.remove()
+    return model
+
+
+def rt_detr(path: Path) -> None:
+    import torch
+
+    torch.set_grad_enabled(False)
+    model = seeded_rt_detr(pixels := torch.from_numpy(picture(640)), num_labels=80)
     model.register_forward_hook(lambda _module, _inputs, outputs: (outputs.logits, outputs.pred_boxes))
     torch.onnx.export(model, (pixels,), path, input_names=["pixel_values"], dynamo=True, verbose=False)
 

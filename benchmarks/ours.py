@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+STATE = {"past.*": "present.*"}
+
 
 def as_feed(inputs: Mapping[str, np.ndarray], device: str) -> dict[str, np.ndarray]:
     """The inputs in the types that `build` gives the engine."""
@@ -29,7 +31,7 @@ def build(model: Path, plan: Path | None, device: str, route: str) -> tuple[floa
     import hotroute
 
     precision, io = ("fp16", "fp16") if device == "cuda" else ("fp32", None)
-    state = {"state": {"past.*": "present.*"}} if "_step-" in model.name else {}
+    state = {"state": STATE} if "_step-" in model.name else {}
     stages: dict[str, list[float]] = {}
 
     def progress(stage: str, *_: int) -> None:

@@ -15,6 +15,7 @@ import onnxruntime
 import pytest
 
 import hotroute
+from benchmarks.mixed_models import seeded_rt_detr
 
 SENTENCES = [
     "A slow start, but the last hour is wonderful.",
@@ -189,24 +190,8 @@ def test_detr(load, hf, export, check, device_name):
 
 
 def test_rt_detr(hf, torch, export, check, device_name):
-    """Its weights are seeded. Norms fitted to the picture keep the scores apart, so that TopK meets no near ties."""
-    torch.manual_seed(0)
-    widths = [64, 128, 256, 512]
-    backbone = hf.RTDetrResNetConfig(depths=[2] * 4, hidden_sizes=widths, layer_type="basic", out_indices=[2, 3, 4])
-    config = hf.RTDetrConfig(backbone_config=backbone, encoder_in_channels=widths[1:], decoder_layers=3, num_queries=30)
-    model, feed = hf.RTDetrForObjectDetection(config).eval(), photograph(64 if device_name == "sim" else 320)
-    for weight in model.parameters():
-        if weight.dim() > 1:
-            weight.normal_(0, weight[0].numel() ** -0.5)
-
-    def fit(norm, inputs):
-        norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
-        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 0.1)
-
-    hooks = [module.register_forward_pre_hook(fit) for module in model.modules() if hasattr(module, "running_var")]
-    model(torch.from_numpy(feed["pixel_values"]))
-    for hook in hooks:
-        hook.remove()
+    feed = photograph(64 if device_name == "sim" else 320)
+    model = seeded_rt_detr(torch.from_numpy(feed["pixel_values"]), num_queries=30)
     check(export(model, lambda m, **x: tuple(map(m(**x).get, ("logits", "pred_boxes"))), feed, {}), [feed])
 
 
