@@ -18,6 +18,12 @@ WIDE = (
 """Heavier and odder models, with a mean of their own."""
 EXTRA = ("unet-b3", "deit_small-b5")
 """Other architectures at odd sizes. They show whether the ratio generalises, and stay out of the mean."""
+SURVEY = (
+    "swin_tiny-b16", "mobilenet_v2-b32", "regnet_y-b16", "convnext_v2-b8", "mobilevit-b16", "segformer_b0-b4",
+    "depth_anything-b2", "wav2vec2-b4", "hifigan-b2", "t5_encoder-b16", "deberta-b8", "modernbert-b2",
+    "mistral_window-b2", "mistral_padded-b2",
+)  # fmt: skip
+"""Architectures with layers that no other workload has, in which to look for launches far above their floor."""
 
 WAYS = ("eager", "graph", "compile", "max-autotune")
 NEGLIGIBLE_LOSS = 2e-6

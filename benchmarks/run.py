@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.ours import activation_memory
-from benchmarks.results import EXTRA, TEN, WAYS, WIDE, Results, Row, write_json
+from benchmarks.results import EXTRA, SURVEY, TEN, WAYS, WIDE, Results, Row, write_json
 from benchmarks.table import markdown
 from benchmarks.workers import Failed, Starter, Worker
 
@@ -191,6 +191,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", default=[*TEN, *EXTRA], metavar="NAME", help=f"default: {' '.join(TEN + EXTRA)}")
     add("--wide", action="store_true", help=f"run the wide set instead: {' '.join(WIDE)}")
+    add("--survey", action="store_true", help=f"run these instead: {' '.join(SURVEY)}")
     add("--out", type=Path, required=True, metavar="DIR", help="where the results go")
     add("--ways", nargs="+", choices=WAYS, help="default: graph and compile, and max-autotune for gpt2-b1")
     add("--route", default="", help='knobs for every build, as --route="-knob=value ..."')
@@ -201,9 +202,10 @@ def parse_options() -> argparse.Namespace:
     add("--build-limit", type=int, default=180, metavar="S", help="seconds for each of our builds (%(default)s)")
     add("--limit", type=int, default=3600, metavar="S", help="seconds for the whole run (%(default)s)")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in TEN + EXTRA + WIDE]:
-        parser.error(f"unknown workload {unknown[0]}; choose from {' '.join(TEN + EXTRA + WIDE)}")
-    options.names = WIDE if options.wide else options.names
+    known = TEN + EXTRA + WIDE + SURVEY
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"unknown workload {unknown[0]}; choose from {' '.join(known)}")
+    options.names = WIDE if options.wide else SURVEY if options.survey else options.names
     return options
 
 

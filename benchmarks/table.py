@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from benchmarks.results import EXTRA, NEGLIGIBLE_LOSS, TEN, WAYS, WIDE, Results, Row
+from benchmarks.results import EXTRA, NEGLIGIBLE_LOSS, SURVEY, TEN, WAYS, WIDE, Results, Row
 
 
 def markdown(runs: Sequence[Results]) -> str:
-    ten, wide, extra = (_rows(runs, names) for names in (TEN, WIDE, EXTRA))
+    ten, wide, extra = (_rows(runs, names) for names in (TEN, WIDE, EXTRA + SURVEY))
     machines = dict.fromkeys(", ".join(f"{key}: {value}" for key, value in run.machine.items()) for run in runs)
     parts = [*machines, "```\n" + "\n".join(run.command for run in runs) + "\n```"]
     if ten:
@@ -23,7 +23,7 @@ def markdown(runs: Sequence[Results]) -> str:
     if wide:
         parts += ["The wide set:", _speed(wide, with_mean=True)]
     if extra:
-        parts += ["Other architectures at odd sizes, outside the mean:", _speed(extra, with_mean=False)]
+        parts += ["Other architectures, outside the mean:", _speed(extra, with_mean=False)]
     parts += [
         f"Loss is 1 - cosine against float32. A time counts only if its loss is under {NEGLIGIBLE_LOSS:.0e}, or at "
         "most twice that of the fastest PyTorch way. Brackets hold that way's figures.",

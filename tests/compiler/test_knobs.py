@@ -17,6 +17,7 @@ from hotroute.core.knobs import spell
 from hotroute.runtime.sim.device import SimDevice
 from tests.compiler.link.test_streams import BRANCHES
 from tests.compiler.models import CASES, Case, assert_close, dense, ints, normal
+from tests.compiler.passes import test_masks
 from tests.compiler.test_models import TOLERANCES
 
 MODELS = CASES | {
@@ -38,6 +39,7 @@ MODELS = CASES | {
         [{"q": normal(1, 4, 1, 16), "k": normal(1, 2, 40, 16)}],
         opset=23,
     ),
+    "padded attention": test_masks.masked(test_masks.PADDING),
     "recurrent": Case(
         "(float[3, 2, 8] x) => (float[3, 1, 2, 40] y) { y = RNN<hidden_size=40>(x, w, r) }",
         {"w": dense(40, 8)[None], "r": dense(40, 40)[None]},
@@ -154,6 +156,7 @@ EFFECTS = {
     "fuse.gates": Effect("decoder", launches, "on off"),
     "fuse.rotary": Effect("decoder", nodes_in_attention, "on off"),
     "attention.causal": Effect("decoder", total("flops", "attention"), "on off"),
+    "attention.skip": Effect("padded attention", launches, "off on"),
     "layout.channels_last": Effect("residual", transposes, "on off"),
     "layout.pad_channels": Effect("residual", total("flops", "conv"), "off on"),
     "matmul.merge_siblings": Effect("encoder", launches, "on off"),

@@ -87,8 +87,8 @@ def test_every_pass_fires_and_keeps_the_meaning(exhaustive):
     fired |= verified(imported(decoder.model, decoders.profile(decoder)), KNOBS.parse(""), feed, 1e-5)[2]
     quantized = test_packed_weights.n_bits(1, 64, 8, 4, 32, None)
     fired |= verified(imported(quantized.model), KNOBS.parse(""), quantized.feeds[0], 1e-5)[2]
-    deep = test_knobs.MODELS["deep matmuls"]
-    fired |= verified(imported(deep.model), KNOBS.parse(""), deep.feeds[0], 1e-5)[2]
+    for large in (test_knobs.MODELS[name] for name in ("deep matmuls", "padded attention")):
+        fired |= verified(imported(large.model), KNOBS.parse(""), large.feeds[0], 1e-5)[2]
     assert fired == {run.__name__ for run in PASSES}
 
 

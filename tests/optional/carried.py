@@ -36,6 +36,7 @@ from hotroute.model.ort import reference
 from hotroute.plan.file import read_plan, write_plan
 from tests.compiler.codegen import test_packed_weights, test_specialised, test_specialised_attention
 from tests.compiler.models import Case, assert_close, ints, normal
+from tests.compiler.passes import test_moments
 from tests.compiler.routines.test_counts import detections
 from tests.compiler.routines.test_recurrence import layer
 from tests.compiler.test_knobs import MODELS
@@ -67,6 +68,8 @@ def models():
         "selections": Case(SELECTIONS, {"many": ints(4500), "one": ints(1)[0]}, [{"x": normal(3, 5000), "at": at}]),
         "suppression": Case(SUPPRESSION, {"many": ints(70), "iou": np.float32([0.3])}, [detections(2, 2, 200)]),
     }
+    norm = test_moments.block("the operator", 157, 163)
+    norm.feeds = [{"x": normal(2, 8, 157, 163)}]
     packed = {
         f"{bits} bits, {rows} rows": test_packed_weights.n_bits(rows, 256, 40, bits, 32, "codes")
         for bits in (4, 8)
@@ -75,7 +78,7 @@ def models():
     for cases, precisions in (
         ({name: case for name, case in MODELS.items() if name not in LARGE} | {"step": decoder}, floats),
         (exact, ["fp32"]),
-        (packed, ["fp16"]),
+        (packed | {"group norm": norm}, ["fp16"]),
         ({name: make() for name, make in test_specialised.CASES.items()}, ["fp16"]),
         ({f"{name} attention": make() for name, make in test_specialised_attention.CASES.items()}, ["fp16"]),
         ({name: make() for name, make in test_specialised.EIGHT_BIT_CASES.items()}, ["int8", "fp8"]),
@@ -91,7 +94,7 @@ def models():
 def kind(group, candidate):
     """What sets a kernel apart, other than its sizes."""
     sources = tuple((type(call.source), call.source.entry) for call in candidate.calls if call.source)
-    operands = getattr(group, "precision", ""), bool(getattr(group, "packing", None))
+    operands = getattr(group, "precision", ""), *(bool(getattr(group, x, None)) for x in ("packing", "margins"))
     return group.kind, *operands, re.sub(r"\d+", "", candidate.name), sources
 
 

@@ -12,7 +12,7 @@ from hotroute.compiler.link.streams import STREAMS
 from hotroute.compiler.numerics import layer_inputs, mix, planner
 from hotroute.compiler.numerics.precision import PRECISION
 from hotroute.compiler.numerics.weights import WEIGHTS
-from hotroute.compiler.passes import attention, layout, rotary, siblings, splitting, upsampling
+from hotroute.compiler.passes import attention, layout, masks, rotary, siblings, splitting, upsampling
 from hotroute.core.knobs import KnobSet
 from hotroute.core.layer_rules import LAYERS
 
@@ -37,6 +37,7 @@ KNOBS = KnobSet(
         siblings.FUSE_GATES,
         rotary.FUSE_ROTARY,
         attention.CAUSAL,
+        masks.SKIP_HIDDEN,
         layout.CHANNELS_LAST,
         layout.PAD_CHANNELS,
         upsampling.FOLD_UPSAMPLING,

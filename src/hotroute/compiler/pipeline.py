@@ -17,6 +17,7 @@ from hotroute.compiler.numerics.weights import pack_weights
 from hotroute.compiler.passes.attention import expand_softmax, match_attention
 from hotroute.compiler.passes.custom import store_custom_inputs
 from hotroute.compiler.passes.layout import arrange_windows, sink_transposes, trim_windows
+from hotroute.compiler.passes.masks import skip_hidden_keys
 from hotroute.compiler.passes.moments import split_pixel_sums
 from hotroute.compiler.passes.rotary import fuse_rotary
 from hotroute.compiler.passes.siblings import interleave_gates, merge_siblings
@@ -33,6 +34,7 @@ PASSES: tuple[Pass, ...] = (
     prepare_caches,
     simplify,
     match_attention,
+    skip_hidden_keys,
     expand_softmax,
     fuse_rotary,
     trim_windows,

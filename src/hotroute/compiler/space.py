@@ -13,13 +13,14 @@ from hotroute.compiler.ir.nodes import Graph
 from hotroute.compiler.ir.target import Target
 from hotroute.compiler.link.streams import STREAMS
 from hotroute.compiler.numerics.weights import WEIGHTS, is_packable
-from hotroute.compiler.passes import layout, rotary, siblings, splitting, upsampling
+from hotroute.compiler.passes import layout, masks, rotary, siblings, splitting, upsampling
 from hotroute.compiler.pipeline import Observer, Pass, schedule
 from hotroute.core.knobs import Knob, Route
 from hotroute.core.sizes import product, typical
 
 _SOMETIMES_SLOWER: dict[Pass, Knob[Any]] = {
     splitting.split_into_norms: splitting.SPLIT_INTO_NORM,
+    masks.skip_hidden_keys: masks.SKIP_HIDDEN,
     siblings.interleave_gates: siblings.FUSE_GATES,
     rotary.fuse_rotary: rotary.FUSE_ROTARY,
     siblings.merge_siblings: siblings.MERGE_SIBLINGS,

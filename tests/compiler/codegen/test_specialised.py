@@ -56,6 +56,15 @@ def joined():
     )
 
 
+def batched(batch, rows, depth, columns):
+    text = f"""(float[{rows}, {batch}, {depth}] x, float[{batch}, 1, {columns}] r) => (float[b, h, w] y) {{
+        e = Tanh(x)  n = RMSNormalization<axis = 1>(e, one)  t = Transpose<perm = [1, 0, 2]>(n)
+        p = MatMul(t, w)  y = Add(p, r)
+    }}"""
+    constants = {"w": normal(batch, depth, columns, scale=depth**-0.5), "one": normal(batch, depth)}
+    return Case(text, constants, [{"x": normal(rows, batch, depth), "r": normal(batch, 1, columns)}], opset=23)
+
+
 CASES = {
     "concatenation": joined,
     "stem": lambda: convolution((2, 3, 41, 38), (64, 3, 7, 7), "pads = [3, 3, 3, 3], strides = [2, 2]"),
@@ -69,6 +78,7 @@ CASES = {
     "looked up": lambda: layer(200, 64, 96, "i = ArgMax<axis = 1, keepdims = 0>(r) g = Gather(table, i) y = Add(p, g)"),
     "transposed": lambda: layer(130, 24, 96, "y = Transpose(p)"),
     "dynamic rows": lambda: layer("rows", 136, 256, "y = Add(p, r)", profile={"x": ((1, 136), (900, 136), (999, 136))}),
+    "batched": lambda: batched(3, 300, 552, 224),
     "3x3": lambda: convolution((3, 64, 17, 19), (160, 64, 3, 3), "pads = [1, 1, 1, 1]"),
     "strided": lambda: convolution((2, 40, 30, 27), (64, 40, 5, 2), "pads = [2, 0, 1, 3], strides = [2, 3]"),
     "dilated 1-D": lambda: convolution((2, 96, 411), (96, 96, 3), "pads = [4, 4], dilations = [4]"),
@@ -149,7 +159,7 @@ def test_every_case_gets_such_a_kernel_and_they_compile():
         best = next(t for t in tactics(group, SMALL_GPU, route) if SPECIALISED in t.traits)
         assert (STAGE_OPERANDS in best.traits) == (name == "concatenation" or bool(group.statistics)), name
         assert not list(specialised_tactics(group, replace(SMALL_GPU, has_nvrtc=False), route))
-        candidates += [best.write()] * (name in ("concatenation", "stem", "one row", "looked up"))
+        candidates += [best.write()] * (name in ("concatenation", "stem", "one row", "looked up", "batched"))
     assert compiled(candidates) == []
 
 

@@ -12,26 +12,28 @@ from tests.compiler.models import Case, dense, ints, normal, scalar
 from tests.compiler.stages import interpreted, matches_interpreter, sizes_of
 
 
-def attention(rows, length, depth, masking="t = Identity(s)", declared=None, profile=None, scale=2):
-    """Three heads over projections, so that the operands lie in memory as they do in a model."""
+def attention(rows, length, depth, masking="t = Identity(s)", declared=None, profile=None, scale=2, heads=3):
+    """Over projections, so that the operands lie in memory as they do in a model."""
     m, n = declared or (rows, length)
-    heads = "".join(
+    made = "".join(
         f"{x}0 = MatMul({source}, w{x}) {x}1 = Reshape({x}0, split) {x} = Transpose<perm = {perm}>({x}1) "
         for x, source, perm in (("q", "a", [0, 2, 1, 3]), ("k", "b", [0, 2, 3, 1]), ("v", "b", [0, 2, 1, 3]))
     )
-    body = f"{heads} r = MatMul(q, k) s = Mul(r, scale) {masking} p = Softmax(t) o = MatMul(p, v)"
+    body = f"{made} r = MatMul(q, k) s = Mul(r, scale) {masking} p = Softmax(t) o = MatMul(p, v)"
     inputs = f"float[2, {m}, 8] a, float[2, {n}, 8] b, int64[2, 1, 1, {n}] used"
-    text = f"({inputs}) => (float[2, y1, 3, {depth}] y) {{ {body} y = Transpose<perm = [0, 2, 1, 3]>(o) }}"
-    constants = {f"w{x}": dense(8, 3 * depth) for x in "qkv"}
-    constants |= {"split": ints(0, 0, 3, depth), "scale": scalar(scale * depth**-0.5), "bias": normal(3, rows, length)}
+    text = f"({inputs}) => (float[2, y1, {heads}, {depth}] y) {{ {body} y = Transpose<perm = [0, 2, 1, 3]>(o) }}"
+    constants = {f"w{x}": dense(8, heads * depth) for x in "qkv"}
+    constants |= {"split": ints(0, 0, heads, depth), "scale": scalar(scale * depth**-0.5)}
+    constants |= {"bias": normal(heads, rows, length), "near": abs(np.arange(rows)[:, None] - np.arange(length)) < 70}
     constants |= {"zero": scalar(0), "lowest": scalar(-3e38), "never": scalar(-np.inf)}
     constants["future"] = np.triu(np.full((rows, length), -np.inf, np.float32), 1 + length - rows)
     used = np.ones((2, 1, 1, length), np.int64)
-    used[0, ..., : length * 2 // 3] = used[1, ..., 5::7] = 0
+    used[0, ..., : length * 2 // 3] = used[1, ..., 5::7] = used[1, ..., 400:] = 0
     return Case(text, constants, [{"a": normal(2, rows, 8), "b": normal(2, length, 8), "used": used}], profile)
 
 
 PADDED = "c = Cast<to = 9>(used) h = Where(c, zero, lowest) t = Add(s, h)"
+WINDOW = "c = Cast<to = 9>(used) both = And(c, near) h = Where(both, zero, lowest) t = Add(s, h)"
 RANGES = {"a": ((2, 1, 8), (2, 200, 8), (2, 300, 8)), "b": ((2, 1, 8), (2, 400, 8), (2, 500, 8))}
 CASES = {
     "plain": lambda: attention(333, 461, 64),
@@ -40,6 +42,8 @@ CASES = {
     "selected": lambda: attention(130, 300, 32, "c = Cast<to = 9>(used) t = Where(c, s, never)"),
     "causal": lambda: attention(450, 470, 128, "t = Add(s, future)"),
     "bias": lambda: attention(150, 290, 80, "t = Add(s, bias)"),
+    "long padding": lambda: attention(210, 650, 64, PADDED, heads=4),
+    "window": lambda: attention(610, 590, 64, WINDOW, heads=4),
     "wide": lambda: attention(100, 200, 160),
     "dynamic": lambda: attention(67, 131, 64, PADDED, ("rows", "length"), RANGES),
 }
@@ -50,7 +54,7 @@ def test_every_case_gets_such_a_kernel_and_they_compile():
     for name, make in CASES.items():
         (group,) = (task.group for task in make().scheduled(str(route))[1] if isinstance(task.group, Attention))
         best = min(specialised_attention(group, SMALL_GPU, route), key=lambda tactic: tactic.estimate)
-        candidates += [best.write()] * (name in ("causal", "dynamic"))
+        candidates += [best.write()] * (name in ("causal", "window", "dynamic"))
     assert compiled(candidates) == []
 
 

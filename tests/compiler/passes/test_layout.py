@@ -46,3 +46,17 @@ def test_a_pool_larger_than_its_image_reads_only_the_image():
     assert case.scheduled()[1][-1].group.columns == 35
     expected = {"y": case.feeds[0]["x"].mean((2, 3), keepdims=True)}
     assert_close(hotroute.build(case.model, "sim").run(case.feeds[0]), expected, 1e-5)
+
+
+def test_a_layer_norm_over_unfolded_patches_is_one_launch():
+    """As in MobileViT, whose transposes and reshapes stand between a convolution and the norm."""
+    text = """(float[2, 8, 4, 6] x) => (float[8, 6, 16] y) {
+        a = Conv(x, u)  b = Reshape(a, patches)  c = Transpose<perm=[0, 2, 1, 3]>(b)  d = Reshape(c, flat)
+        e = Transpose<perm=[0, 3, 2, 1]>(d)  f = Reshape(e, tokens)  g = LayerNormalization(f, gain)  y = MatMul(g, w)
+    }"""
+    constants = {"patches": ints(96, 2, 3, 2), "flat": ints(2, 24, 6, 4), "tokens": ints(8, 6, 24)}
+    constants |= {"u": filters(24, 8, 1, 1), "gain": normal(24), "w": dense(24, 16)}
+    case = Case(text, constants, [{"x": normal(2, 8, 4, 6)}])
+    *_, norm, last = (task.group for task in case.scheduled()[1])
+    assert (norm.kind, len(norm.stores)) == ("row", 1) and strided(last.left, "m", "k").aligned
+    assert_close(hotroute.build(case.model, "sim").run(case.feeds[0]), case.expected(case.feeds[0]), 1e-5)

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import hotroute
+from hotroute.compiler.codegen.tactics import tactics
+from hotroute.compiler.ir.target import Target
+from hotroute.compiler.knobs import KNOBS
 from hotroute.compiler.passes import moments
 from tests.compiler.models import Case, assert_close, dense, filters, ints, normal
-from tests.compiler.stages import run_tasks
+from tests.compiler.stages import interpreted, matches_interpreter, run_tasks
 
 NORMS = {
     "as PyTorch exports it": (
@@ -65,6 +68,13 @@ def test_a_split_norm_is_right_far_from_zero(norm, declared, size, device_name, 
     engine = hotroute.build(case.model, device_name, profile=case.profile, strict=True)
     assert [step["kind"] for step in engine.describe()["steps"]].count("row") == 2
     assert_close(engine.run({"x": x}), in_float64(case, x, 48 if norm == "instance" else 8), 3e-4)
+
+
+def test_the_kernels_of_a_split_norm_match_the_interpreter(device_name, short_rows):
+    (graph, tasks), route = block("the operator", 19, 17).scheduled("-precision=fp16"), KNOBS.parse("-precision=fp16")
+    for task, operands in interpreted(graph, tasks, {"x": normal(2, 8, 19, 17)}):
+        for tactic in tactics(task.group, Target.typical(90), route)[:3] if not task.group.flops else ():
+            assert matches_interpreter(device_name, task.group, tactic.write(), operands, {})
 
 
 def test_halves_of_one_matmul_gate_each_other_in_its_epilogue(device_name):

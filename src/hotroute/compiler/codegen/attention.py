@@ -7,18 +7,29 @@ from functools import reduce
 from hotroute.compiler.codegen.decoding import Segment, last_key, segments
 from hotroute.compiler.codegen.formulas import LOG2_E, type_name
 from hotroute.compiler.codegen.matmul import dot
-from hotroute.compiler.codegen.printer import Role, loads
+from hotroute.compiler.codegen.printer import Printer, Role, loads
 from hotroute.compiler.codegen.splits import last_to_finish, tile_number
 from hotroute.compiler.codegen.strided import strided
 from hotroute.compiler.codegen.tactic import Candidate, dot_side
 from hotroute.compiler.codegen.writer import PREFETCH, Writer
 from hotroute.compiler.ir import scalar
 from hotroute.compiler.ir.groups import Attention
-from hotroute.compiler.ir.nodes import OPERAND_TYPES
+from hotroute.compiler.ir.nodes import MARGIN_ROWS, OPERAND_TYPES
 from hotroute.compiler.ir.scalar import Expr, Rewriter
 from hotroute.compiler.ir.target import Target
 from hotroute.core.knobs import Route
-from hotroute.core.sizes import Index, Size, always_le, ceil_div, is_multiple, largest, product, typical, unflatten
+from hotroute.core.sizes import (
+    Index,
+    Size,
+    always_le,
+    ceil_div,
+    is_multiple,
+    largest,
+    minimum,
+    product,
+    typical,
+    unflatten,
+)
 from hotroute.core.tensors import FLOAT32
 from hotroute.plan.program import Pointer, TensorMap
 
@@ -54,6 +65,20 @@ def write_attention(group: Attention, target: Target, route: Route, tiling: Tili
 def is_decoding(group: Attention) -> bool:
     """Whether there are so few rows that reading the keys and values takes all the time."""
     return typical(group.m) <= 16 and typical(group.n) >= 4 * typical(group.m)
+
+
+def unmasked_keys(p: Printer, group: Attention, rows: int, least: str) -> tuple[str, str]:
+    """Where the keys begin and end that the margins leave to `rows` rows from `m0`. `least` is the dialect's minimum.
+
+    The end is rounded up, so that the made-up margins of 0 and 1 with which tactics are compared skip nothing.
+    """
+    first = Index("m0", group.m).dim
+    places = [Rewriter({"m": minimum(first + step, group.m - 1)}) for step in range(0, rows, MARGIN_ROWS)]
+    before, after = (
+        reduce(lambda a, b: p.named(f"{least}({a}, {b})"), dict.fromkeys(p.value(at(margin)) for at in places))
+        for margin in group.margins
+    )
+    return before, p.named(f"{p.size(group.n)} - ({after} & -16)")
 
 
 def suits_tma(group: Attention) -> bool:
@@ -95,7 +120,7 @@ class _Flash:
         )
         for axis, position in enumerate(unflatten(head, group.batch)):
             w.define(f"b{axis}", Role.SCALAR, w.size(position))
-        w.line(f"m0 = {w.size(block)} * {tiling.m}")
+        w.define("m0", Role.SCALAR, f"{w.size(block)} * {tiling.m}")
         w.tile("m", Role.ROW, "m0", tiling.m, group.m)
         w.tile("dq", Role.COLUMN, "0", self.depth, group.d)
         w.tile("dk", Role.ROW, "0", self.depth, group.d)
@@ -208,6 +233,11 @@ class _Flash:
         begin, ragged = "0", end != clear
         if tiling.splits > 1:
             begin, end = self._share(count, reverse=first != 0)
+        elif group.margins:
+            low, high = unmasked_keys(w, group, tiling.m, "tl.minimum")
+            begin = w.named(f"tl.maximum({low} - {w.size(first)}, 0) // {tiling.n} * {tiling.n}")
+            end = w.named(f"tl.minimum({high} - {w.size(first)}, {end})")
+        if begin != "0":
             clear = w.named(f"tl.maximum(tl.minimum({end}, {clear}), {begin})")
         spans = [(f"{begin}, {end}, {tiling.n}{', num_stages=1' * always_le(count, tiling.n)}", ragged)]
         if ragged and typical(self.segment.count) >= _PEELED_LENGTH and not is_decoding(group):

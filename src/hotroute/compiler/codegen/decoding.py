@@ -31,6 +31,7 @@ def with_shared_heads(group: Attention) -> Attention | None:
                     k=fold(group.k),
                     v=fold(group.v),
                     logits=fold(group.logits),
+                    margins=(),
                 )
     return None
 

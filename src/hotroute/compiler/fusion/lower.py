@@ -170,7 +170,7 @@ class _Lowering:
         precision = anchor.precision
         dtype = OPERAND_TYPES[precision]
         if isinstance(anchor, ir.Attention):
-            q, k, v, logits = anchor.args
+            q, k, v, logits, *margins = anchor.args
             (depth, length), width, (*batch, m, e) = k.shape[-2:], v.shape[-1], index
             assert isinstance(depth, int) and isinstance(width, int)
             d, n = variable("d", depth), variable("n", length)
@@ -178,10 +178,11 @@ class _Lowering:
                 self._operand(x, (*batch, *i), dtype) for x, i in ((q, (m, d)), (k, (d, n)), (v, (n, e)))
             )
             scores = cast(self._value(logits, (*batch, m, n)), in_registers(dtype))
+            unseen = tuple(self._value(margin, (*batch, m, 0)) for margin in margins)
             operands, stores = self._stores()
             return groups.Attention(
                 operands, stores, anchor.shape[:-2], anchor.shape[-2], length, depth, width,
-                queries, keys, values, scores, precision, anchor.causal, anchor.zero_nan,
+                queries, keys, values, scores, precision, anchor.causal, anchor.zero_nan, unseen,
             )  # fmt: skip
         a, b = anchor.args
         depth_index, lead = variable("k", a.shape[-1]), b.rank - 2

@@ -208,10 +208,12 @@ class Attention(Group):
     precision: Precision
     causal: int | None
     zero_nan: bool
+    margins: tuple[Expr, ...] = field(default=(), repr=False)
+    """If there are any, how many keys row `m` does not see at the start, and at the end."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.q, self.k, self.v, self.logits, *super().expressions)
+        return (self.q, self.k, self.v, self.logits, *self.margins, *super().expressions)
 
     @property
     def flops(self) -> int:

@@ -44,6 +44,8 @@ OPERAND_TYPES: dict[str, DType] = {
     "fp8": FLOAT8,
     "int8": INT8,
 }
+MARGIN_ROWS = 64
+"""Attention's margins are the same for each block of this many rows."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -198,7 +200,8 @@ class Scores(Node):
 class Attention(Node):
     """softmax(logits) @ v, for args q [..., m, d], k [..., d, n], v [..., n, e] and logits [..., m, n].
 
-    The logits are any pointwise function of `Scores` and other tensors.
+    The logits are any pointwise function of `Scores` and other tensors. Two margins [..., m, 1] may follow them. Those
+    change no result: they say that so many keys at the start and at the end of a row are hidden.
     """
 
     causal: int | None

@@ -49,7 +49,7 @@ def format_group(group: Group) -> str:
     settings = (
         f"{name}={_text(value)}"
         for name, value in fields.items()
-        if name not in ("operands", "stores", "recipe") and not isinstance(value, Expr) and _is_set(value)
+        if name not in ("operands", "stores", "recipe", "margins") and not isinstance(value, Expr) and _is_set(value)
     )
     lines = [" ".join((group.kind, *settings))]
     for slot, operand in enumerate(group.operands):
@@ -69,6 +69,8 @@ def format_group(group: Group) -> str:
     for name, value in fields.items():
         if isinstance(value, Expr):
             lines.append(f"  {name} = {define(value)}")
+    if margins := fields.get("margins"):
+        lines.append(f"  margins = {', '.join(map(define, margins))}")
     for store in group.stores:
         for index in store.indices:
             define(index)

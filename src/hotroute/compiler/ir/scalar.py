@@ -253,4 +253,6 @@ class Rewriter:
                 return select(conditions(map(self.size, expr.when)), *args)
             case Apply(op="cast"):
                 return cast(args[0], expr.dtype)
+            case Apply(op="check_half") if _bound(args[0]) <= _HALF_MAX:
+                return args[0]
         return dataclasses.replace(expr, args=args)

@@ -90,7 +90,8 @@ def _node_problems(node: Node) -> Iterator[str]:
                     yield "an argument is not the input that its recipe states"
         case ir.Attention():
             (*batch, m, e), (d, n) = shape, args[1].shape[-2:]
-            if [arg.shape for arg in args] != [(*batch, *sides) for sides in ((m, d), (d, n), (n, e), (m, n))]:
+            wanted = [(*batch, *sides) for sides in ((m, d), (d, n), (n, e), (m, n), (m, 1), (m, 1))]
+            if [arg.shape for arg in args] not in (wanted[:4], wanted):
                 yield "its shapes do not multiply"
 
 
@@ -172,4 +173,5 @@ def _scopes(group: Group) -> dict[str, tuple[Expr, set[str], set[str]]]:
             operands = {"q": (group.q, "md"), "k": (group.k, "dn"), "v": (group.v, "ne")}
             found = {name: (expr, batch | set(sides), set()) for name, (expr, sides) in operands.items()}
             found["logits"] = group.logits, batch | {"m", "n"}, {"scores"}
+            found |= {f"margin {n}": (margin, batch | {"m"}, set()) for n, margin in enumerate(group.margins)}
     return found | {f"store {n}": (store.value, variables, tiles) for n, store in enumerate(group.stores)}

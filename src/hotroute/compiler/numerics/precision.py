@@ -82,7 +82,7 @@ def _made_opaque(node: Node, _: Node) -> Node | None:
 def _scoring(attention: ir.Attention) -> set[Node]:
     """The steps from the scores to the softmax, such as the scale and the mask."""
     found: set[Node] = set()
-    for node in ir.ancestors(attention.args[3:], lambda node: not isinstance(node, ir.Map | ir.Reshape | ir.Scores)):
+    for node in ir.ancestors(attention.args[3:4], lambda node: not isinstance(node, ir.Map | ir.Reshape | ir.Scores)):
         if isinstance(node, ir.Scores) or not found.isdisjoint(node.args):
             found.add(node)
     return found

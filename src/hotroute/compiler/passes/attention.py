@@ -8,7 +8,7 @@ from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
 from hotroute.compiler.ir.patterns import constant, is_map, with_scalar
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import always_le
-from hotroute.core.tensors import FLOAT16, FLOAT32, FLOAT64, is_float
+from hotroute.core.tensors import FLOAT16, FLOAT32, FLOAT64, DType, is_float
 
 FUSE_ATTENTION = switch("fuse.attention", True, "Run each attention as one kernel that never stores its scores.")
 CAUSAL = switch("attention.causal", True, "Recognise a constant causal mask, and skip the blocks that it hides.")
@@ -16,8 +16,11 @@ CAUSAL = switch("attention.causal", True, "Recognise a constant causal mask, and
 _WIDEST_HEAD = 256
 _MOST_STEPS = 32
 """Of work on the scores, or on an operand's scale. None of it can be stored, so all of it is in the kernel's loop."""
-_HIDDEN_IN_HALF, _HIDDEN = -6e4, -(2.0**26)
-"""Adding this much or less hides a logit. To outweigh it, logits must be too large for their type to order them."""
+
+
+def hiding_offset(dtype: DType) -> float:
+    """Adding this much or less hides a logit. To outweigh it, logits must be too large for their type to order them."""
+    return -6e4 if dtype == FLOAT16 else -(2.0**26)
 
 
 def match_attention(graph: Graph, route: Route) -> Graph:
@@ -151,7 +154,7 @@ def _unscaled(node: Node, steps: int = _MOST_STEPS) -> tuple[Node, float]:
 
 def _causal_offset(logits: Node, scaled: Node) -> int | None:
     """`o` if `logits` is `scaled` with every key after i + o hidden from row i."""
-    hidden = _HIDDEN_IN_HALF if logits.dtype == FLOAT16 else _HIDDEN
+    hidden = hiding_offset(logits.dtype)
     if is_map(logits, "add") and scaled in logits.args:
         bias = constant(logits.args[logits.args[0] is scaled])
         if bias is None or not ((bias == 0) | (bias <= hidden)).all():

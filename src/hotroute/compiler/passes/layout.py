@@ -30,7 +30,7 @@ def sink_transposes(graph: Graph, route: Route) -> Graph:
     def rule(node: Node, original: Node) -> Node | None:
         if not flattened.isdisjoint(node.args) and isinstance(node, ir.Map | ir.Reduce):
             unflattened = _before_flattening(node, flattened)
-        elif (sunk := _sunk(node)) or not any(isinstance(user, ir.Reduce) for user in graph.users[original]):
+        elif (sunk := _sunk(node)) or not any(_reduces_joined_axes(user, node) for user in graph.users[original]):
             return sunk
         else:
             unflattened = _split_only(node)
@@ -41,6 +41,13 @@ def sink_transposes(graph: Graph, route: Route) -> Graph:
         return result
 
     return graph.rewrite(rule) if route[CHANNELS_LAST] else graph
+
+
+def _reduces_joined_axes(user: Node | None, node: Node) -> bool:
+    """A layer norm does not: its one axis passes through the reshape whole."""
+    if not isinstance(user, ir.Reduce) or not node.args:
+        return False
+    return user.over != (node.rank - 1,) or node.shape[-1:] != node.args[0].shape[-1:]
 
 
 def _split_only(node: Node) -> Node | None:

@@ -15,7 +15,7 @@ from hotroute.compiler.ir.nodes import Graph, Node
 from hotroute.compiler.ir.patterns import is_map
 from hotroute.compiler.passes.siblings import Linear, families
 from hotroute.core.knobs import Route, switch
-from hotroute.core.sizes import product, total
+from hotroute.core.sizes import flatten, product, total
 
 FUSE_ROTARY = switch("fuse.rotary", True, "Apply rotary position embedding inside the Q, K and V projection.")
 
@@ -60,20 +60,28 @@ def fuse_rotary(graph: Graph, route: Route) -> Graph:
 def _packed_families(graph: Graph) -> Iterator[list[Linear]]:
     """The parts of each matmul that makes queries, keys and values side by side, as if each were a matmul."""
     for whole in filter(None, (Linear.of(node, graph) for node in graph.nodes)):
-        family, last = [], whole.result.rank - 1
-        for part in graph.users[whole.result]:
-            if not isinstance(part, ir.View) or part.fill is not None or part.shape[:-1] != whole.result.shape[:-1]:
+        family, (first, *others) = [], graph.users[whole.result]
+        for part in graph.users[first if isinstance(first, ir.Reshape) and not others else whole.result]:
+            if not isinstance(part, ir.View) or not (columns := _columns(part, whole.result)):
                 break
-            own, width = ir.axes(part.shape), part.shape[last]
-            start = part.index[last] - own[last]
-            if part.index[:last] != own[:last] or not isinstance(start, int) or not isinstance(width, int):
-                break
+            start, width = columns
             weight = ops.narrow(whole.weight, 1, start, width)
             assert isinstance(weight, ir.Const)
             family.append(Linear(whole.matmul, weight, whole.biases[start : start + width], part))
         else:
             if len(family) > 1 and all(_heads(linear, graph) for linear in family):
                 yield family
+
+
+def _columns(part: ir.View, whole: Node) -> tuple[int, int] | None:
+    """The first and the number of the columns of `whole` that `part` is, however the last axis of either is split."""
+    lead, own = whole.rank - 1, ir.axes(part.shape)
+    if part.fill is not None or not part.shape[:lead] == part.args[0].shape[:lead] == whole.shape[:lead]:
+        return None
+    start = flatten(part.index[lead:], part.args[0].shape[lead:]) - flatten(own[lead:], part.shape[lead:])
+    width = product(part.shape[lead:])
+    in_place = part.index[:lead] == own[:lead]
+    return (start, width) if in_place and isinstance(start, int) and isinstance(width, int) else None
 
 
 def _heads(linear: Linear, graph: Graph) -> _Heads | None:

@@ -54,14 +54,17 @@ $sizes
     float* const staging = reinterpret_cast<float*>(memory + (end + 256 - base));
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-    // Under a causal mask the longest tiles come first, and every other lap deals them out in reverse.
+    // If a mask makes the tiles UNEVEN, the last rows come first, since a causal one leaves them the most keys, and
+    // every other lap deals them out in reverse. A tile takes the blocks of keys in [from, to).
     const auto for_each_tile = [&](auto work) {
         for (int lap = 0; lap * gridDim.x < heads * blocks; ++lap) {
-            const int tile = lap * gridDim.x + (CAUSAL && lap % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            const int tile = lap * gridDim.x + (UNEVEN && lap % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
             if (tile >= heads * blocks) break;
-            const int m0 = (CAUSAL ? blocks - 1 - tile / heads : tile % blocks) * ROWS;
-            const int seen = CAUSAL ? min(length, m0 + ROWS + CAUSAL_OFFSET) : length;
-            work(CAUSAL ? tile % heads : tile / blocks, m0, (seen + KEYS - 1) / KEYS);
+            const int head = UNEVEN ? tile % heads : tile / blocks;
+            const int m0 = (UNEVEN ? blocks - 1 - tile / heads : tile % blocks) * ROWS;
+            int begin = 0, end = CAUSAL ? min(length, m0 + ROWS + CAUSAL_OFFSET) : length;
+$margins
+            work(head, m0, begin / KEYS, (end + KEYS - 1) / KEYS);
         }
     };
 
@@ -80,22 +83,22 @@ $prefetch_maps
     if (warp >= 4 * CONSUMERS) {
         if constexpr (CONSUMERS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
         if (threadIdx.x == 128 * CONSUMERS) {
-            for_each_tile([&](int head, int m0, int steps) {
+            for_each_tile([&](int head, int m0, int from, int to) {
 $locate
 $starts
                 queries.push($query_map, m0, query_start);
 #pragma unroll 1
-                for (int step = 0; step <= steps; ++step) {  // in the order that they are used
-                    if (step < steps) keys.push($key_map, step * KEYS, key_start);
-                    if (step > 0) values.push($value_map, (step - 1) * KEYS, value_start);
+                for (int step = from; step <= to; ++step) {  // in the order that they are used
+                    if (step < to) keys.push($key_map, step * KEYS, key_start);
+                    if (step > from) values.push($value_map, (step - 1) * KEYS, value_start);
                 }
             });
             if (RELEASE == LATE) release_next_kernel();
         } else if (STAGED > 0 && warp == 4 * CONSUMERS + 1) {
-            for_each_tile([&](int head, int, int steps) {
+            for_each_tile([&](int head, int, int from, int to) {
 $locate
 #pragma unroll 1
-                for (int step = 0; step < steps; ++step, keys.next()) {
+                for (int step = from; step < to; ++step, keys.next()) {
                     float found[KEYS / 32][STAGED + 1];
 #pragma unroll
                     for (int i = 0; i < KEYS / 32; ++i) {
@@ -125,7 +128,7 @@ $stage
     OverflowWatch watch;
     bool in_range = true, in_bounds = true;
 
-    for_each_tile([&](int head, int m0, int steps) {
+    for_each_tile([&](int head, int m0, int from, int to) {
 $locate
         // A thread has two rows, eight apart, and two of every eight columns.
         const int first_row = m0 + warp * 16 + lane / 4;
@@ -221,28 +224,28 @@ $logits
         start_scores();
         pass_turn();
         wait_for_multiplies<0>();
-        softmax(0);
+        softmax(from);
         round_weights();
-        if (steps > 1) keys.wait_until_full();
+        if (from + 1 < to) keys.wait_until_full();
 #pragma unroll 1
-        for (int step = 1; step < steps; ++step) {
+        for (int step = from + 1; step < to; ++step) {
             take_turn();
             start_scores();
-            start_sums(step > 1);
+            start_sums(step > from + 1);
             pass_turn();
             wait_for_multiplies<1>();
             softmax(step);
             // Waiting for the next keys here ends a basic block, or ptxas would wait for the sums before the softmax.
 #pragma unroll
             for (int i = 0; i < KEYS / 2; ++i) pin(scores[i]);
-            if (step + 1 < steps) keys.wait_until_full();
+            if (step + 1 < to) keys.wait_until_full();
             finish_sums();
 #pragma unroll
             for (int i = 0; i < WIDTH / 2; ++i) sums[i] *= decay[i / 2 % 2];
             round_weights();
         }
         queries.pop();
-        start_sums(steps > 1);
+        start_sums(to > from + 1);
         finish_sums();
 
 #pragma unroll

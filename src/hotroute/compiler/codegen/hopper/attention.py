@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from hotroute.compiler.codegen.attention import plain_scale
+from hotroute.compiler.codegen.attention import plain_scale, unmasked_keys
 from hotroute.compiler.codegen.attention_tactics import ATTENTION_TMA
 from hotroute.compiler.codegen.formulas import LOG2_E
 from hotroute.compiler.codegen.hopper.printer import CudaPrinter, adjacent, can_print
@@ -46,7 +46,7 @@ def specialised_attention(group: Attention, target: Target, route: Route) -> Ite
     small = all(largest(operand.size) < 2**30 for operand in group.operands)
     if not (target.warp_specialised and small and group.precision in ("fp16", "bf16") and always_le(1, group.n)):
         return
-    printable = can_print([group.logits, *(store.value for store in group.stores)])
+    printable = can_print([group.logits, *group.margins, *(store.value for store in group.stores)])
     has_checks = any(isinstance(x, Apply) and x.op.startswith("check") for x in walk([group.logits]))
     if printable and not has_checks and group.e % _RUN == 0 and all(_heads(group, name, 1) for name in "qkv"):
         for tiling in _tilings(group, target):
@@ -119,7 +119,7 @@ def _by_key(logits: Expr) -> list[Expr]:
 def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) -> Candidate:
     p, rows, heads = CudaPrinter(group, route), 64 * tiling.consumers, product(group.batch)
     batch = {f"b{axis}": at for axis, at in enumerate(unflatten(variable("head", heads), group.batch))}
-    p.declare("head", "m", "n", "v", *batch)
+    p.declare("head", "m0", "m", "n", "v", *batch)
     maps, starts = {}, {}
     for name, count in (("query", rows), ("key", tiling.keys), ("value", tiling.keys)):
         found = _heads(group, name[0], count)
@@ -142,6 +142,11 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
             p.provide(part, p.named(f"staged({number}){' != 0' * (part.dtype == BOOL)}"))
         p.line(f"scores[i] = {p.value(group.logits)};")
 
+    def margins() -> None:
+        if group.margins:
+            p.define(batch)
+            p.line("begin = {}, end = {};".format(*unmasked_keys(p, group, rows, "min")))
+
     def epilogue() -> None:
         for place in range(_RUN):
             p.provide(Tile(FLOAT32, (), f"sum[{place}]"), f"sum[{place}]")
@@ -154,6 +159,7 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
         **{"OUTPUTS": group.e, "CAUSAL": group.causal is not None, "CAUSAL_OFFSET": group.causal or 0},
         **{"PLAIN": scale is not None, "FACTOR": (scale or 1) * LOG2_E, "STAGED": len(staged)},
         **{"RAGGED": not is_multiple(group.n, tiling.keys), "ZERO_NAN": group.zero_nan},
+        "UNEVEN": group.causal is not None or any("m" in margin.variables for margin in group.margins),
     }
     blocks = ceil_div(group.m, rows)
     sections = {
@@ -162,6 +168,7 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
         "mix": wgmma(group.precision, _rounded(group.e, 16), weighted=True),
         "sizes": p.section(1, lambda: p.define({"rows": group.m, "length": group.n, "heads": heads, "blocks": blocks})),
         "prefetch_maps": p.section(2, p.prefetch_maps),
+        "margins": p.section(3, margins),
         "locate": p.section(4, lambda: p.define(batch)),
         "starts": p.section(4, lambda: p.define(starts)),
         "stage": p.section(6, stage),

@@ -27,7 +27,7 @@ $fetched
 };
 
 // A tile, or one of the SPLITS parts of K that each tile from WHOLE on is cut into.
-struct Work { int m0, n0, tile, first, last; };
+struct Work { int b, m0, n0, tile, first, last; };
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) $cluster void $entry($parameters) {
 $sizes
@@ -39,12 +39,14 @@ $sizes
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
     const auto locate = [&](int unit) {
-        Work work{0, 0, unit, 0, steps};
+        Work work{0, 0, 0, unit, 0, steps};
         if (SPLITS > 1 && unit >= WHOLE) {
             const int part = (unit - WHOLE) % SPLITS;
-            work = {0, 0, WHOLE + (unit - WHOLE) / SPLITS, part * steps / SPLITS, (part + 1) * steps / SPLITS};
+            work = {0, 0, 0, WHOLE + (unit - WHOLE) / SPLITS, part * steps / SPLITS, (part + 1) * steps / SPLITS};
         }
-        const int top = work.tile / (BAND * across) * BAND, place = work.tile % (BAND * across);
+        work.b = BATCHED ? work.tile / (down * across) : 0;
+        const int tile = work.tile - work.b * down * across;
+        const int top = tile / (BAND * across) * BAND, place = tile % (BAND * across);
         const int height = min(down - top, BAND);
         work.m0 = ((top + place % height) * CLUSTER_ROWS + rank % CLUSTER_ROWS) * ROWS;
         work.n0 = (place / height * CLUSTER_COLUMNS + rank % CLUSTER_COLUMNS) * COLUMNS;
@@ -69,7 +71,7 @@ $prefetch_maps
         if constexpr (THREADS == 384) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x == 128 * CONSUMERS) {
             const auto copy_right = [&](const Work& work, int step, int slot) {
-                const int share = rank % CLUSTER_ROWS * (COLUMNS / CLUSTER_ROWS), n = work.n0 + share;
+                const int share = rank % CLUSTER_ROWS * (COLUMNS / CLUSTER_ROWS), n = work.n0 + share, b = work.b;
                 const unsigned to = tiles + slot * STAGE_BYTES + LEFT_BYTES + share * DEPTH_BYTES;
                 const unsigned barrier = full + 8 * slot;
                 expect_bytes(barrier, STAGE_BYTES);
@@ -84,7 +86,7 @@ $copy_right
             Ring<STAGES> ring;
             for (int unit = blockIdx.x / CLUSTER; unit < units; unit += clusters) {
                 const Work work = locate(unit);
-                const int share = rank % CLUSTER_COLUMNS * (ROWS / CLUSTER_COLUMNS), m = work.m0 + share;
+                const int share = rank % CLUSTER_COLUMNS * (ROWS / CLUSTER_COLUMNS), m = work.m0 + share, b = work.b;
 $locate_left
 #pragma unroll 1
                 for (int step = work.first; step < work.last; ++step, ring.next()) {
@@ -124,6 +126,7 @@ $prefetch
             ring.skip(work.last - work.first);
             continue;
         }
+        const Offset b = work.b;
         const auto row_of = [&](int line) {
             return Offset(work.m0 + first_row + line / 2 * 64 + warp % 4 * 16 + line % 2 * 8 + lane / 4);
         };

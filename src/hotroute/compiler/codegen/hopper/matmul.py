@@ -92,10 +92,10 @@ def write_matmul(
     p, item = CudaPrinter(group, route), group.left.dtype.itemsize
     (down, across), wave, depth = tiling.grid(group), tiling.wave(target), tiling.depth // item
     high, wide = tiling.cluster
-    copies = Copies(p, operands, group.n, group.k, (tiling.copied_rows(group) // wide, tiling.n // high, depth))
+    copies = Copies(p, group, operands, (tiling.copied_rows(group) // wide, tiling.n // high, depth))
     epilogue, total = _Epilogue(p, group), INT32 if group.precision == "int8" else FLOAT32
 
-    whole, units, sections = 0, down * across, {"parts": "(void*)0", "counters": "(void*)0"}
+    whole, units, sections = 0, group.batch * down * across, {"parts": "(void*)0", "counters": "(void*)0"}
     if tiling.splits > 1:
         assert isinstance(units, int)
         whole, cut = units // wave * wave, units % wave * tiling.blocks
@@ -113,7 +113,7 @@ def write_matmul(
         **{"THREADS": tiling.threads, "RESIDENT": tiling.resident, "CLUSTER_ROWS": high, "CLUSTER_COLUMNS": wide},
         **{"CONSUMERS": 1 + (tiling.consumers != "single"), "PINGPONG": int(tiling.consumers == "pingpong")},
         **{"SPLITS": tiling.splits, "WHOLE": whole, "AHEAD": ahead, "HELD": ahead * (tiling.splits == 1)},
-        "COPIED_ROWS": tiling.copied_rows(group),
+        **{"COPIED_ROWS": tiling.copied_rows(group), "BATCHED": int(group.batch != 1)},
         "RAGGED_ROWS": int(not is_multiple(group.m, tiling.m * high)),
         "RAGGED_COLUMNS": int(not is_multiple(group.n, tiling.n * wide)),
         "EARLY_WEIGHTS": int(route[PRELOAD] and group.operands[operands.right.operand].constant),
@@ -144,7 +144,7 @@ class _Epilogue:
 
     def __init__(self, p: CudaPrinter, group: Contraction) -> None:
         self.p, self.stores, self.product = p, _stores_of_a_run(group), group.product
-        p.declare("m", "v")
+        p.declare("b", "m", "v")
         self.expressions = walk(expr for store in self.stores for expr in (store.value, *store.indices))
         direct = (x for x in self.expressions if isinstance(x, Load) and not x.children)
         self.runs = {f"vector{number}": run for number, run in enumerate(adjacent(direct))}

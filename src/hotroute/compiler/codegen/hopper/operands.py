@@ -49,12 +49,12 @@ class Operands:
 
 
 def operands_of(group: Contraction) -> Operands | None:
-    right = strided(group.right, "n", "k")
-    if group.batch != 1 or not always_le(1, group.k) or not is_multiple(group.n, 32) or not _is_matrix(right):
+    if not always_le(1, group.k) or not is_multiple(group.n, 32) or group.must_not_overlap:
         return None
-    if group.must_not_overlap:
+    if group.batch != 1:
+        return _batched(group)
+    if (right := strided(group.right, "n", "k")) is None or not _is_matrix(right):
         return None
-    assert right is not None
     unit, parts = 16 // right.dtype.itemsize, []
     for start, length, value in segments(group)[: _MOST_SEGMENTS + 1]:
         if (
@@ -67,6 +67,20 @@ def operands_of(group: Contraction) -> Operands | None:
         base = _base(left.operand, left.start, left.dtype)
         parts.append(LeftSegment(TensorMap(base, left.dtype, (group.m, length), (left.row, 1), ()), start))
     return Operands(tuple(parts), right) if len(parts) <= _MOST_SEGMENTS else None
+
+
+def _batched(group: Contraction) -> Operands | None:
+    """The right operand's descriptor has no axis to spare, so its matrices must follow each other as one."""
+    first = Rewriter({"b": 0})
+    left, right = _rows(first(group.left), group.m, group.k), strided(first(group.right), "n", "k")
+    pitches = [found[1][0] for x in (group.left, group.right) if (found := strides_of(x, ["b"]))]
+    if not (left and right and _is_matrix(left) and _is_matrix(right) and len(pitches) == 2):
+        return None
+    unit = 16 // left.dtype.itemsize
+    if pitches[1] != group.n * right.row or not (always_le(1, pitches[0]) and is_multiple(pitches[0], unit)):
+        return None
+    base, shape = _base(left.operand, left.start, left.dtype), (group.batch, group.m, group.k)
+    return Operands((LeftSegment(TensorMap(base, left.dtype, shape, (pitches[0], left.row, 1), ())),), right)
 
 
 def _rows(value: Expr, count: Size, length: Size) -> Strided | None:
@@ -127,11 +141,14 @@ def _windows(given: Image, right: Strided) -> Operands | None:
 class Copies:
     """The producer's sections of the template, for tiles that `share` cuts in parts among a cluster's blocks."""
 
-    def __init__(self, p: CudaPrinter, operands: Operands, n: Size, k: Size, block: tuple[int, int, int]) -> None:
+    def __init__(self, p: CudaPrinter, group: Contraction, operands: Operands, block: tuple[int, int, int]) -> None:
         """`block` has the rows, columns and depth that one copy moves."""
         self.p, self.operands, (rows, columns, self.depth) = p, operands, block
         right, item = operands.right, operands.right.dtype.itemsize
-        lefts = [replace(s.source, block=(rows, *[1] * (len(s.source.shape) - 2), self.depth)) for s in operands.left]
+        self._batch, n, k = ["b"] * (group.batch != 1), group.batch * group.n, group.k
+        rank = len(operands.left[0].source.shape)
+        outer = (1, rows) if self._batch else (rows, *[1] * (rank - 2))
+        lefts = [replace(segment.source, block=(*outer, self.depth)) for segment in operands.left]
         # Row 8j + 2q + e of each 32 in shared memory is row 8q + 2j + e of the matrix.
         shape, strides = (n // 32, 4, 4, 2, k), (32 * right.row, 2 * right.row, 8 * right.row, right.row, 1)
         base = _base(right.operand, right.start, right.dtype)
@@ -157,7 +174,7 @@ class Copies:
     def copy_right(self, multicast: bool) -> None:
         def write(_: str, segment: LeftSegment, tap: Size, channel: Size) -> None:
             k = self.p.size(segment.start + tap * segment.pitch + channel)
-            self._copy(self._maps[-1], [k, "0", "0", "0", "n / 32"], multicast)
+            self._copy(self._maps[-1], [k, "0", "0", "0", "(b * columns + n) / 32"], multicast)
 
         self._in_each_segment(write)
 
@@ -174,7 +191,7 @@ class Copies:
     def copy_left(self, multicast: bool) -> None:
         def write(name: str, _: LeftSegment, tap: Size, channel: Size) -> None:
             if (image := self.operands.image) is None:
-                return self._copy(name, [self.p.size(channel), "m"], multicast)
+                return self._copy(name, [self.p.size(channel), "m", *self._batch], multicast)
             taps = zip(unflatten(tap, image.kernel), image.dilations, strict=True)
             offsets = [self.p.size(each * dilation) for each, dilation in taps]
             corners = [f"corner{axis}" for axis in range(len(offsets))]

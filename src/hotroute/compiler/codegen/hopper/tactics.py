@@ -85,7 +85,7 @@ class _SpecialisedCosts:
                 yield replace(base, cluster=(1, 2))
 
     def _split(self, base: SpecialisedTiling) -> Iterator[SpecialisedTiling]:
-        fixed = all(isinstance(size, int) for size in (self.group.m, self.group.n, self.group.k))
+        fixed = all(isinstance(size, int) for size in (self.group.batch, self.group.m, self.group.n, self.group.k))
         wave = self.target.multiprocessors // base.blocks
         if fixed and (tail := self._tiles(base) % base.wave(self.target)):
             most = min(wave // tail, self.steps // 4, 8)
@@ -95,7 +95,7 @@ class _SpecialisedCosts:
 
     def _tiles(self, tiling: SpecialisedTiling) -> int:
         down, across = tiling.grid(self.group)
-        return max(typical(down), 1) * typical(across)
+        return max(typical(self.group.batch * down), 1) * typical(across)
 
     def cycles(self, t: SpecialisedTiling) -> float:
         tiles, wave = self._tiles(t), self.target.multiprocessors // t.blocks
