@@ -23,7 +23,8 @@ _LONGEST_TILE = 8192
 def row_tactics(group: Row, target: Target, route: Route) -> Iterator[Tactic]:
     rows, columns, reads = typical(group.rows), max(typical(group.columns), 1), loads(group.expressions)
     whole = power_of_two(largest(group.columns))
-    strided = not any(_steps_by_one(load, "c") for load in reads) and any(_steps_by_one(load, "r") for load in reads)
+    data = [load for load in reads if not group.operands[load.operand].constant] or reads
+    strided = not any(_steps_by_one(load, "c") for load in data) and any(_steps_by_one(load, "r") for load in data)
     tiles = {(n, min(whole, max(size // n, 1))) for n in (8, 16, 32, 64) for size in (1024, 2048, 8192)}
     if not strided:
         width = whole if whole <= min(_LONGEST_TILE, 4 * power_of_two(columns)) else min(power_of_two(columns), 2048)

@@ -4,18 +4,20 @@ The embedding mixes column j of a head with column j + half. With the weights' c
 are neighbours, one thread holds both, and the mixing is an ordinary epilogue over the matmul's even and odd columns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir import ops
+from hotroute.compiler.ir.evaluate import compact
 from hotroute.compiler.ir.nodes import Graph, Node
 from hotroute.compiler.ir.patterns import is_map
 from hotroute.compiler.passes.siblings import Linear, families
 from hotroute.core.knobs import Route, switch
-from hotroute.core.sizes import flatten, product, total
+from hotroute.core.sizes import flatten, leaves, product, total
 
 FUSE_ROTARY = switch("fuse.rotary", True, "Apply rotary position embedding inside the Q, K and V projection.")
 
@@ -141,12 +143,33 @@ def _projection(family: list[_Heads], x: Node) -> Node:
 
     def table(which: int, start: int) -> Node:
         """Heads that are not rotated have a cosine of 1 and a sine of 0."""
-        parts = []
-        for heads in family:
-            whole = heads.tables[which] if heads.tables else ops.full(heads.result.shape, 1 - which, x.dtype)
-            parts.append(ops.transpose(ops.narrow(whole, 3, start, half), _HEADS_FIRST))
-        return ops.concat(parts, 2)
+        tables = (h.tables[which] if h.tables else ops.full(h.result.shape, 1 - which, x.dtype) for h in family)
+        return _side_by_side([ops.transpose(ops.narrow(each, 3, start, half), _HEADS_FIRST) for each in _joined(tables)])
 
     first = ops.apply("sub", ops.apply("mul", low, table(0, 0)), ops.apply("mul", high, table(1, 0)))
     second = ops.apply("add", ops.apply("mul", high, table(0, half)), ops.apply("mul", low, table(1, half)))
     return ops.concat([first, second], 3)
+
+
+def _joined(tables: Iterable[Node]) -> Iterator[Node]:
+    """Neighbours that repeat one table for all their heads, as one broadcast of it."""
+    for _, run in groupby(tables, _repeated):
+        first, *rest = run
+        shape = (first.shape[0], total(table.shape[1] for table in (first, *rest)), *first.shape[2:])
+        yield ops.broadcast(ops.narrow(first, 1, 0, 1), shape) if rest else first
+
+
+def _repeated(table: Node) -> object:
+    """What identifies the part that every head has. If they differ, the table itself."""
+    if isinstance(table, ir.Const) and (values := compact(table.value)).shape[1] == 1:
+        return values.ctypes.data, values.shape, values[:, 0].strides
+    if isinstance(table, ir.View) and not any(leaves(i) & leaves(ir.axes(table.shape)[1]) for i in table.index):
+        return table.args, table.index, table.fill
+    return table
+
+
+def _side_by_side(parts: Sequence[Node]) -> Node:
+    """Not folded, which would copy a constant table for each head."""
+    first = parts[0]
+    shape = (*first.shape[:2], total(part.shape[2] for part in parts), first.shape[3])
+    return ir.Concat(shape, first.dtype, tuple(parts), 2) if len(parts) > 1 else first

@@ -30,6 +30,8 @@ _CONFIG_ID, _CONFIG_COUNT = 0, 1
 
 _USABLE_CONFIGS = 36
 """Version 0.8 plans 50 on an H100, and those from here on end in an illegal instruction, which kills the context."""
+_OVERREAD = 1 << 14
+"""Its kernels copy whole tiles of metadata, which may end past the size that it reports for small weights."""
 _ALIGNMENT = 16
 _OLDEST, _NEWEST = (0, 8), (0, 10)
 """The versions whose headers declare these numbers, signatures and sizes. All three have changed between others."""
@@ -168,7 +170,7 @@ class _Compressed:
         self._handle, self._weights, self._source = handle, weights, source
         nbytes, self._scratch_bytes = c_size_t(), c_size_t()
         _call("SpMMACompressedSize2", handle, weights, byref(nbytes), byref(self._scratch_bytes))
-        self.memory = Memory(handle.context, nbytes.value)
+        self.memory = Memory(handle.context, nbytes.value + _OVERREAD)
         self.fill()
 
     def fill(self) -> None:

@@ -17,20 +17,21 @@ DEVICE void mix(float (&sums)[WIDTH / 2], const unsigned* left, unsigned long lo
 $mix
 }
 
-// A ring of tiles, with the barriers that say when each is full and when it is free again.
-template <int N, int BYTES, int PANELS> struct Queue : Ring<N> {
+// A ring of tiles, with the barriers that say when each is full and when it is free again. One lane of a warp frees a
+// tile, or ALL of them if they read it themselves and not only through the tensor cores.
+template <int N, int BYTES, int PANELS, bool ALL = false> struct Queue : Ring<N> {
     unsigned tiles, barriers;
     DEVICE unsigned tile() const { return tiles + this->slot * BYTES; }
     DEVICE unsigned full() const { return barriers + 16 * this->slot; }
     DEVICE void init(int writers) const {
         for (int i = 0; i < N; ++i) {
             init_barrier(barriers + 16 * i, writers);
-            init_barrier(barriers + 16 * i + 8, 4 * CONSUMERS);
+            init_barrier(barriers + 16 * i + 8, (ALL ? 128 : 4) * CONSUMERS);
         }
     }
     DEVICE void wait_until_free() const { wait(full() + 8, this->phase ^ 1); }
     DEVICE void wait_until_full() const { wait(full(), this->phase); }
-    DEVICE void pop() { if (threadIdx.x % 32 == 0) arrive(full() + 8); this->next(); }
+    DEVICE void pop() { if (ALL || threadIdx.x % 32 == 0) arrive(full() + 8); this->next(); }
     DEVICE void push(const TensorMap& map, int row, int start) {
         wait_until_free();
         expect_bytes(full(), BYTES);
@@ -49,7 +50,7 @@ $sizes
     const unsigned base = __cvta_generic_to_shared(memory), first = (base + 1023) & ~1023u;
     const unsigned end = first + QUERY_STAGES * QUERY_BYTES + STAGES * (KEY_BYTES + VALUE_BYTES);
     Queue<QUERY_STAGES, QUERY_BYTES, DEPTH_PANELS> queries{{}, first, end};
-    Queue<STAGES, KEY_BYTES, DEPTH_PANELS> keys{{}, first + QUERY_STAGES * QUERY_BYTES, end + 32};
+    Queue<STAGES, KEY_BYTES, DEPTH_PANELS, (STAGED > 0)> keys{{}, first + QUERY_STAGES * QUERY_BYTES, end + 32};
     Queue<STAGES, VALUE_BYTES, WIDTH_PANELS> values{{}, keys.tiles + STAGES * KEY_BYTES, end + 32 + 16 * STAGES};
     float* const staging = reinterpret_cast<float*>(memory + (end + 256 - base));
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -71,7 +72,7 @@ $margins
     if (threadIdx.x == 128 * CONSUMERS) {
 $prefetch_maps
         queries.init(1);
-        keys.init(1 + (STAGED > 0));
+        keys.init(STAGED > 0 ? 33 : 1);
         values.init(1);
         publish_barriers();
     }
@@ -109,8 +110,7 @@ $stage
 #pragma unroll
                     for (int i = 0; i < KEYS / 32 * STAGED; ++i)
                         staging[keys.slot * STAGED * KEYS + i * 32 + lane] = found[i % (KEYS / 32)][i / (KEYS / 32)];
-                    __syncwarp();
-                    if (lane == 0) arrive(keys.full());
+                    arrive(keys.full());
                 }
             });
         }
@@ -168,7 +168,6 @@ $locate
                     };
 $logits
                 }
-                __syncwarp();
             }
             keys.pop();
             const int last = step * KEYS + KEYS - 1;

@@ -55,8 +55,9 @@ DEVICE void copy_weights(Shared& shared, Offset first, const unsigned* words, co
         if (threadIdx.x == 0) {
             init_barrier(barrier, 1);
             publish_barriers();
-            expect_bytes(barrier, rows * RUNS * 16);
         }
+        __syncwarp();
+        if (threadIdx.x == 0) expect_bytes(barrier, rows * RUNS * 16);
         __syncwarp();
         for (int row = threadIdx.x; row < rows; row += 32)
             copy_bytes(shared.words[row], words + (first + row) * RUNS * 4, RUNS * 16, barrier);
