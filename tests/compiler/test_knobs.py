@@ -15,6 +15,7 @@ from hotroute.compiler.ir.nodes import Transpose
 from hotroute.compiler.knobs import KNOBS
 from hotroute.core.knobs import spell
 from hotroute.runtime.sim.device import SimDevice
+from tests.compiler.codegen import test_two_layers
 from tests.compiler.link.test_streams import BRANCHES
 from tests.compiler.models import CASES, Case, assert_close, dense, ints, normal
 from tests.compiler.passes import test_masks
@@ -40,6 +41,7 @@ MODELS = CASES | {
         opset=23,
     ),
     "padded attention": test_masks.masked(test_masks.PADDING),
+    "excitation": test_two_layers.excitation(1, 40, 6),
     "recurrent": Case(
         "(float[3, 2, 8] x) => (float[3, 1, 2, 40] y) { y = RNN<hidden_size=40>(x, w, r) }",
         {"w": dense(40, 8)[None], "r": dense(40, 40)[None]},
@@ -151,6 +153,7 @@ EFFECTS = {
     "fuse.prologues": Effect("mobile", launches, "on off"),
     "fuse.rows": Effect("encoder", launches, "on off"),
     "fuse.norms": Effect("one row", launches, "on off"),
+    "fuse.layers": Effect("excitation", launches, "on off"),
     "fuse.pointwise": Effect("pointwise", launches, "on off"),
     "fuse.recompute": Effect("encoder", launches, "on off"),
     "fuse.gates": Effect("decoder", launches, "on off"),

@@ -10,7 +10,7 @@ LAUNCHES = {
     "dynamic encoder": "matmul attention matmul row matmul matmul row",
     "decoder": "row matmul attention matmul row matmul matmul row matmul",
     "residual": "pointwise conv window matmul conv matmul row matmul",
-    "mobile": "matmul window row matmul matmul matmul conv",
+    "mobile": "matmul window row matmul matmul conv",
     "long attention": "attention attention",
     "wide matmuls": "matmul matmul",
 }

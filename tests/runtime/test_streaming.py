@@ -21,7 +21,7 @@ from tests.model.text import model, normal
 
 LAYERS, WIDTH = 10, 32
 IDS = {"ids": np.array([5, 390, 7])}
-ROUTE = "-matmul.tma=off"
+ROUTE = "-matmul.tma=off -fuse.layers=off"
 
 
 def weights(seed=0):

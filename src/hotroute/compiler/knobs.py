@@ -6,7 +6,7 @@ from hotroute.compiler.autotune.whole_model_timing import REHEARSE
 from hotroute.compiler.codegen import matmul, tactics, writer
 from hotroute.compiler.codegen.formulas import FAST_MATH
 from hotroute.compiler.fusion import fuse
-from hotroute.compiler.ir.few_rows import FUSE_NORMS
+from hotroute.compiler.ir.few_rows import FUSE_LAYERS, FUSE_NORMS
 from hotroute.compiler.link.arena import REUSE
 from hotroute.compiler.link.streams import STREAMS
 from hotroute.compiler.numerics import layer_inputs, mix, planner
@@ -32,6 +32,7 @@ KNOBS = KnobSet(
         fuse.FUSE_PROLOGUES,
         fuse.FUSE_ROWS,
         FUSE_NORMS,
+        FUSE_LAYERS,
         fuse.FUSE_POINTWISE,
         fuse.RECOMPUTE,
         siblings.FUSE_GATES,

@@ -96,3 +96,10 @@ def test_squares_that_overflow_sum_to_infinity(stray, pixel):
     graph, tasks = case.scheduled()
     assert len(tasks) == 2
     np.testing.assert_allclose(run_tasks(graph, tasks, feed)["y"], case.expected(feed)["y"], 1e-5)
+
+
+def test_a_ragged_norm_reads_along_its_channels():
+    _, tasks = block("instance", 157, 163).scheduled("-precision=fp16")
+    first = next(task.group for task in tasks if task.group.kind == "row")
+    names = (tactic.write().name for tactic in tactics(first, Target.typical(90), KNOBS.parse("")))
+    assert min(int(name.partition("x")[0]) for name in names) >= 8

@@ -28,6 +28,8 @@ def test_attention_reads_rotated_heads_plainly(parts):
     constants = {"w": dense(24, 96), "b": normal(96), "cos": np.cos(angles), "sin": np.sin(angles)}
     constants |= {"heads": ints(2, 9, 2, 16), "thirds": ints(2, 9, 3, 2, 16)}
     case = Case(text, constants, [{"x": normal(2, 9, 24)}], opset=23)
-    _, attention = (task.group for task in case.scheduled()[1])
+    projection, attention = (task.group for task in case.scheduled()[1])
+    tables = [x.size for x in projection.operands[2:] if x.constant and x.size > 48]
+    assert tables == [9 * 8] * 4, "each half of each table is stored once, whatever the batch and the heads"
     assert all(isinstance(x, Load) for x in (attention.q, attention.k, attention.v))
     assert_close(hotroute.build(case.model, "sim").run(case.feeds[0]), case.expected(case.feeds[0]), 1e-5)

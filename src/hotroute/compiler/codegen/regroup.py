@@ -45,13 +45,14 @@ def without_prologues(group: Dots) -> tuple[list[Pointwise], Dots] | None:
 
 
 def without_statistics(group: Contraction) -> tuple[list[Row], Contraction]:
-    """Leaves the norm of the left operand to a row kernel."""
-    slot, dtype = len(group.operands), group.left.dtype
-    operands = _with_faults((*group.operands, Operand(dtype, group.m * group.k)))
-    store = Store(slot, variable("m", group.m) * group.k + variable("k", group.k), group.left)
-    as_row = Rewriter({"m": variable("r", group.m), "k": variable("c", group.k)})
-    norm = Row(operands, (store.rewritten(as_row),), group.m, group.k)
-    return [norm], replace(group, operands=operands, left=Load(dtype, (), slot, store.offset))
+    """Leaves the reductions of the left operand to a row kernel."""
+    slot, dtype, m, k = len(group.operands), group.left.dtype, group.m, group.k
+    operands = _with_faults((*group.operands, Operand(dtype, m * k)))
+    store = Store(slot, variable("m", m) * k + variable("k", k), group.left)
+    rows, columns = (m * k, group.inner_depth) if group.inner_depth else (m, k)
+    place = unflatten(variable("r", rows), (m, k)) if group.inner_depth else (variable("r", m), variable("c", k))
+    first = Row(operands, (store.rewritten(Rewriter(dict(zip("mk", place, strict=True)))),), rows, columns)
+    return [first], replace(group, operands=operands, left=Load(dtype, (), slot, store.offset), inner_depth=None)
 
 
 def segments(group: Contraction) -> list[tuple[int, Size, Expr]]:

@@ -23,7 +23,7 @@ _LONGEST_TILE = 8192
 def row_tactics(group: Row, target: Target, route: Route) -> Iterator[Tactic]:
     rows, columns, reads = typical(group.rows), max(typical(group.columns), 1), loads(group.expressions)
     whole = power_of_two(largest(group.columns))
-    data = [load for load in reads if not group.operands[load.operand].constant] or reads
+    data = [load for load in reads if load.dtype != BOOL] or reads  # A mask does not decide the layout.
     strided = not any(_steps_by_one(load, "c") for load in data) and any(_steps_by_one(load, "r") for load in data)
     tiles = {(n, min(whole, max(size // n, 1))) for n in (8, 16, 32, 64) for size in (1024, 2048, 8192)}
     if not strided:

@@ -26,6 +26,7 @@ from hotroute.compiler.codegen.routines.recurrence import CLUSTERED, STEPWISE
 from hotroute.compiler.codegen.routines.tactics import routine_tactics
 from hotroute.compiler.codegen.row import row_tactics
 from hotroute.compiler.codegen.tactic import Candidate, Tactic, trait
+from hotroute.compiler.codegen.two_layers import two_layer_tactics
 from hotroute.compiler.ir import groups
 from hotroute.compiler.ir.groups import Group
 from hotroute.compiler.ir.target import Target
@@ -121,7 +122,7 @@ def _tactics(group: Group, target: Target, route: Route) -> Iterator[Tactic]:
             yield from specialised_attention(group, target, route)
             yield from _staged(without_prologues(group), target, route)
         case groups.Contraction() if group.statistics:
-            yield from _matrix_vector(group, target, route)
+            yield from (two_layer_tactics if group.inner_depth else _matrix_vector)(group, target, route)
             yield from _staged(without_statistics(group), target, route)
         case groups.Contraction():
             yield from _matrix_vector(group, target, route)

@@ -13,9 +13,10 @@ from typing import Literal, NamedTuple, TypeAlias
 from hotroute.compiler.fusion.storage import Storage
 from hotroute.compiler.fusion.updates import source_of
 from hotroute.compiler.ir import nodes as ir
-from hotroute.compiler.ir.few_rows import FUSE_NORMS, are_few
+from hotroute.compiler.ir.few_rows import FUSE_LAYERS, FUSE_NORMS, are_few
 from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
 from hotroute.compiler.ir.ops import MOST_NESTING
+from hotroute.compiler.ir.packed import Packed
 from hotroute.compiler.ir.patterns import constant, is_map, repeats, slides
 from hotroute.compiler.ir.pointwise import CHECKS
 from hotroute.compiler.ir.scalar import variable
@@ -40,6 +41,7 @@ _LOOK_BACK = 4
 """How many of the latest clusters a reduction may join."""
 _MOST_TAPS = 128
 _LONGEST_PROLOGUE = 8192
+_MOST_INNER_WEIGHTS = 20_000
 _OTHER_ELEMENTS = "it needs other elements than the one that a thread holds"
 
 
@@ -117,24 +119,28 @@ class _Fusion:
         for cluster in self.clusters:
             self._drop_derived_stores(cluster)
             cluster.rounded = _exported_with_statistics(cluster)
-        if route[FUSE_NORMS] and route[FUSE_PROLOGUES]:
-            self.clusters = [cluster for cluster in self.clusters if not self._is_a_prologue(cluster)]
+        self._fold_prologues()
 
-    def _is_a_prologue(self, cluster: Cluster) -> bool:
-        """Whether a row kernel only normalises the few rows of one matmul, which can then compute them itself."""
-        anchor = cluster.anchor
-        if cluster.kind != "row" or len(cluster.stores) != 1 or not isinstance(anchor, ir.Reduce):
-            return False
-        (result,), shape = cluster.stores, anchor.args[0].shape
+    def _fold_prologues(self) -> None:
+        """Drops the clusters that the one matmul that reads them can compute itself, since it has few rows."""
+        readers: set[Node] = set()
+        for cluster in self.clusters[:] if self.route[FUSE_PROLOGUES] else ():
+            reader = None if cluster.anchor in readers else self._only_reader(cluster)
+            if reader is None or reader in readers:
+                continue
+            is_norm = self.route[FUSE_NORMS] and _normalises_for(cluster, reader)
+            if is_norm or (self.route[FUSE_LAYERS] and _is_small_layer(cluster, self.home[reader])):
+                readers.add(reader)
+                self.clusters.remove(cluster)
+
+    def _only_reader(self, cluster: Cluster) -> ir.Matmul | None:
+        """The matmul by a weight that takes the cluster's one result as its few rows."""
+        if len(cluster.stores) != 1 or isinstance(result := cluster.stores[0], ir.Stored | ir.Update):
+            return None
         reader, *others = self.graph.users[result]
-        while isinstance(reader, ir.Reshape) and not others and reader.shape[-1:] == shape[-1:]:
+        while isinstance(reader, ir.Reshape) and not others and reader.shape[-1:] == result.shape[-1:]:
             reader, *others = self.graph.users[reader]
-        if others or not isinstance(reader, ir.Matmul) or not isinstance(weight := reader.args[1], ir.Const):
-            return False
-        along_depth = anchor.over == (len(shape) - 1,) and weight.shape[:-1] == shape[-1:]
-        in_order = flatten(cluster.members[result], result.shape) == flatten(row_index(shape, anchor.over), shape)
-        suits = reader.precision in ("fp32", "tf32", "fp16", "bf16") and always_le(shape[-1], _LONGEST_PROLOGUE)
-        return along_depth and in_order and suits and are_few(anchor.size) and not isinstance(result, ir.Stored)
+        return reader if not others and isinstance(reader, ir.Matmul) and _is_matrix_vector(reader) else None
 
     def _place(self, node: Node) -> None:
         self.latest[node] = latest = max((self.latest[arg] for arg in node.args), default=-1)
@@ -379,6 +385,33 @@ class _Fusion:
             read_once = not any(use.operand or use.repeated or use.sliding for use in self.uses[node])
             if read_once and node not in self.strict and node not in cluster.updates and _is_derived(node, cluster):
                 cluster.stores.remove(node)
+
+
+def _is_matrix_vector(node: ir.Matmul) -> bool:
+    has_weight = isinstance(weight := node.args[1], ir.Const) and weight.rank == 2
+    return has_weight and node.precision in ("fp32", "tf32", "fp16", "bf16") and are_few(product(node.shape[:-1]))
+
+
+def _normalises_for(cluster: Cluster, reader: ir.Matmul) -> bool:
+    anchor, (result,) = cluster.anchor, cluster.stores
+    if cluster.kind != "row" or not isinstance(anchor, ir.Reduce):
+        return False
+    shape = anchor.args[0].shape
+    along_depth = anchor.over == (len(shape) - 1,) and reader.args[1].shape[:1] == shape[-1:]
+    in_order = flatten(cluster.members[result], result.shape) == flatten(row_index(shape, anchor.over), shape)
+    return along_depth and in_order and always_le(shape[-1], _LONGEST_PROLOGUE)
+
+
+def _is_small_layer(cluster: Cluster, reader: Cluster) -> bool:
+    """Whether its weights fit in one thread block's registers, and its results are the reader's rows as they lie."""
+    anchor, (result,), weight = cluster.anchor, cluster.stores, reader.anchor.args[1]
+    if not isinstance(anchor, ir.Matmul) or not _is_matrix_vector(anchor) or cluster.lanes or reader.lanes:
+        return False
+    if any(isinstance(x, Packed) for x in (anchor.args[1], weight)) or reader.updates:
+        return False
+    depth, width = anchor.args[1].shape
+    in_order = flatten(cluster.members[result], result.shape) == flatten(cluster.members[anchor], anchor.shape)
+    return in_order and weight.shape[0] == width and depth != 1 and always_le(depth * width, _MOST_INNER_WEIGHTS)
 
 
 def _masks_by_position(node: Node) -> bool:

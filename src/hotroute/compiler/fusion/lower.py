@@ -202,10 +202,20 @@ class _Lowering:
         image, paired = self._image(a, dtype) if lead == 0 else None, bool(self.cluster.lanes)
         has_runs = image is not None or any(isinstance(x, scalar.Select) for x in scalar.walk([left]))
         apart = has_runs and isinstance(b, ir.Const) and not packing and not np.isfinite(b.value).all()
+        inner = (x for x, _, _ in self.values if isinstance(x, ir.Matmul) and x is not anchor and self._computes(x))
+        inner_depth = next((x.args[0].shape[-1] for x in inner), None)
         operands, stores = self._stores()
         return groups.Contraction(
-            operands, stores, *counts, left, right, precision, paired, sliding, image, packing, apart
+            operands, stores, *counts, left, right, precision, paired, sliding, image, packing, apart, inner_depth
         )
+
+    def _inner_product(self, node: ir.Matmul, index: Shape) -> Expr:
+        """An element of a matmul that is computed in another's prologue."""
+        (rows, weight), dtype = node.args, OPERAND_TYPES[node.precision or ""]
+        assert isinstance(weight, ir.Const)
+        c = variable("c", weight.shape[0])
+        sides = self._operand(rows, (*index[:-1], c), dtype), self._constant(weight.value.T, (index[-1], c), (), dtype)
+        return scalar.Reduced(FLOAT32, (scalar.Apply(FLOAT32, tuple(cast(x, FLOAT32) for x in sides), "mul"),), "sum")
 
     def _expansion(self, node: Packed, index: Shape, when: Conditions) -> tuple[Expr, groups.Packing | None]:
         def load(array: Array, at: Shape) -> scalar.Load:
@@ -365,6 +375,8 @@ class _Lowering:
                 places = zip(node.index, data.shape, strict=True)
                 where = (scalar.Lookup(next(found), n).dim if i is None else substitute(i, here) for i, n in places)
                 return self._value(data, tuple(where), when)
+            case ir.Matmul() if node is not self.cluster.anchor:
+                return self._inner_product(node, index)
             case ir.Reduce():
                 (source,) = node.args
                 taps = row_index(source.shape, node.over)

@@ -164,6 +164,8 @@ class Contraction(Group):
     """Set if `right` is no more than the expansion of these codes."""
     must_not_overlap: bool = field(default=False, repr=False)
     """K is made of runs, and a weight is not finite. So the zeros after one run must not meet the next one's."""
+    inner_depth: Size | None = field(default=None, repr=False)
+    """If `left` is made from another matmul, the K of that. It is a reduction over `c` for each `m` and `k`."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -186,7 +188,7 @@ class Contraction(Group):
 
     @property
     def flops(self) -> int:
-        return 2 * typical(self.batch * self.m * self.n * self.k)
+        return 2 * typical(self.batch * self.m * (self.n + (self.inner_depth or 0)) * self.k)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,9 @@ def _anchored(group: Group, operands: Sequence[Array], sizes: Sizes) -> _Grid:
             return grid(**{f"a{axis}": size for axis, size in enumerate(group.shape)}, c=group.taps)
         case groups.Contraction():
             b, m, n, k = group.batch, group.m, group.n, group.k
-            rows = _with_statistics(group, grid(b=b, m=m, c=k), grid(b=b, m=m, k=k))
+            whole = grid(b=b, m=m, k=k, c=group.inner_depth) if group.inner_depth else grid(b=b, m=m, k=1, c=k)
+            rows = grid(b=b, m=m, k=k)
+            rows.values |= {expr: whole.value(expr)[..., 0] for expr in group.statistics}
             product = rows.dense(group.left).astype(FLOAT64) @ matrix(group.right, b=b, k=k, n=n)
             epilogue = grid(b=b, m=m, j=n // 2) if group.paired else grid(b=b, m=m, n=n)
             epilogue.tiles = {"acc": product, "even": product[..., 0::2], "odd": product[..., 1::2]}
@@ -121,11 +123,6 @@ def _anchored(group: Group, operands: Sequence[Array], sizes: Sizes) -> _Grid:
             epilogue.tiles["acc"] = weights @ matrix(group.v, **batch, n=n, e=e)
             return epilogue
     raise TypeError(f"The interpreter has no rule for {type(group).__name__}")
-
-
-def _with_statistics(group: groups.Contraction, whole: _Grid, left: _Grid) -> _Grid:
-    left.values |= {expr: whole.value(expr) for expr in group.statistics}
-    return left
 
 
 def _run_plugin(group: groups.Custom, operands: Sequence[Array], sizes: Sizes) -> None:

@@ -144,7 +144,9 @@ def _projection(family: list[_Heads], x: Node) -> Node:
     def table(which: int, start: int) -> Node:
         """Heads that are not rotated have a cosine of 1 and a sine of 0."""
         tables = (h.tables[which] if h.tables else ops.full(h.result.shape, 1 - which, x.dtype) for h in family)
-        return _side_by_side([ops.transpose(ops.narrow(each, 3, start, half), _HEADS_FIRST) for each in _joined(tables)])
+        return _side_by_side(
+            [ops.transpose(ops.narrow(each, 3, start, half), _HEADS_FIRST) for each in _joined(tables)]
+        )
 
     first = ops.apply("sub", ops.apply("mul", low, table(0, 0)), ops.apply("mul", high, table(1, 0)))
     second = ops.apply("add", ops.apply("mul", high, table(0, half)), ops.apply("mul", low, table(1, half)))
