@@ -22,8 +22,9 @@ def two_products(device):
 
 
 def precisions(engine):
+    """Two small products of one precision may share a launch."""
     layers = json.loads(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
-    return [layer["Precision"] for layer in layers["Layers"] if layer["LayerType"] == "matmul"]
+    return list(dict.fromkeys(layer["Precision"] for layer in layers["Layers"] if layer["LayerType"] == "matmul"))
 
 
 def error_of(engine, x=X):
@@ -42,17 +43,17 @@ def test_a_layers_precision_reaches_its_kernel(device_name):
     first.precision = trt.float16
     for layer in (first, clamp):
         layer.set_output_type(0, trt.float32)
-    assert precisions(engine := s.build()) == ["fp32", "fp32"] and error_of(engine) < 1e-6
+    assert precisions(engine := s.build()) == ["fp32"] and error_of(engine) < 1e-6
     for layer in s.network:
         layer.reset_precision()
         layer.reset_output_type(0)
-    assert precisions(engine := s.build()) == ["fp16", "fp16"] and 1e-5 < error_of(engine) < 2e-3
+    assert precisions(engine := s.build()) == ["fp16"] and 1e-5 < error_of(engine) < 2e-3
 
 
 def test_a_constraint_that_cannot_be_met():
     s = two_products("sim")
     s.network[0].precision = trt.float16
-    assert precisions(s.build()) == ["fp32", "fp32"]
+    assert precisions(s.build()) == ["fp32"]
     assert any("FP16 is not set" in text for severity, text in s.logger.messages if severity == trt.Logger.WARNING)
     s.config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     with pytest.raises(Error, match=r"'first' should run in DataType\.HALF"):

@@ -407,7 +407,8 @@ def _is_small_layer(cluster: Cluster, reader: Cluster) -> bool:
     anchor, (result,), weight = cluster.anchor, cluster.stores, reader.anchor.args[1]
     if not isinstance(anchor, ir.Matmul) or not _is_matrix_vector(anchor) or cluster.lanes or reader.lanes:
         return False
-    if any(isinstance(x, Packed) for x in (anchor.args[1], weight)) or reader.updates:
+    is_packed = isinstance(anchor.args[1], Packed) or isinstance(weight, Packed)
+    if is_packed or reader.updates or anchor.precision != getattr(reader.anchor, "precision", None):
         return False
     depth, width = anchor.args[1].shape
     in_order = flatten(cluster.members[result], result.shape) == flatten(cluster.members[anchor], anchor.shape)
