@@ -22,9 +22,8 @@ def two_products(device):
 
 
 def precisions(engine):
-    """Two small products of one precision may share a launch."""
     layers = json.loads(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
-    return list(dict.fromkeys(layer["Precision"] for layer in layers["Layers"] if layer["LayerType"] == "matmul"))
+    return [layer["Precision"] for layer in layers["Layers"] if layer["LayerType"] == "matmul"]
 
 
 def error_of(engine, x=X):
@@ -43,7 +42,7 @@ def test_a_layers_precision_reaches_its_kernel(device_name):
     first.precision = trt.float16
     for layer in (first, clamp):
         layer.set_output_type(0, trt.float32)
-    assert precisions(engine := s.build()) == ["fp32"] and error_of(engine) < 1e-6
+    assert precisions(engine := s.build()) == ["fp32"] and error_of(engine) < 1e-6  # one launch, at one precision
     for layer in s.network:
         layer.reset_precision()
         layer.reset_output_type(0)

@@ -8,12 +8,14 @@ import pytest
 
 import hotroute
 from hotroute.compiler.autotune import ptxas
+from hotroute.compiler.codegen.hopper.tactics import specialised_tactics
 from hotroute.compiler.codegen.matmul import Tiling, write_matmul
 from hotroute.compiler.codegen.tactics import allowed, tactics
 from hotroute.compiler.ir.target import Target
 from hotroute.compiler.knobs import KNOBS
 from hotroute.compiler.toolchain.kernel_cache import KernelCache
 from hotroute.compiler.toolchain.pool import CompileError, CompilePool
+from tests.compiler.codegen import test_specialised
 from tests.compiler.models import CASES, Case, assert_close, dense, normal
 
 LAYER = Case(
@@ -38,6 +40,15 @@ def test_each_control_changes_the_cubin_and_nothing_else(candidate, tmp_path):
             built = (pool.submit(ptxas.controlled(candidate, route).calls[0].source).result() for route in routes)
             changed = next((binary for binary in built if binary.cubin != plain.cubin), None)
             assert changed and replace(changed, cubin=plain.cubin) == plain, knob.name
+
+
+def test_no_control_takes_registers_from_warps_that_trade_them():
+    """A consumer would wait for ever for those that the producer was to give up."""
+    route, (*_, task) = KNOBS.parse("-precision=fp16"), test_specialised.CASES["residual"]().scheduled(ROUTE)[1]
+    written = (tactic.write() for tactic in specialised_tactics(task.group, test_specialised.SMALL_GPU, route))
+    trading = next(each for each in written if each.calls[0].source.threads == 384)
+    flags = {rival.calls[0].source.ptxas for rival in ptxas.rivals(trading, route)}
+    assert "--opt-level=1" in flags and not any("maxrregcount" in each for each in flags)
 
 
 def test_a_large_tile_keeps_its_loop_unless_the_route_says_otherwise(tmp_path):
@@ -86,4 +97,12 @@ def test_controlled_kernels_keep_the_answer(route):
     case = CASES["encoder"]
     engine = hotroute.build(case.model, "cuda", "fp16", route=f"-tactic.budget=100 {route}")
     assert "search" in route or sum("ptxas.opt_level=1" in step["tactic"] for step in engine.describe()["steps"]) >= 4
+    assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 5e-3)
+
+
+@pytest.mark.gpu
+def test_a_search_ends_on_warp_specialised_kernels():
+    test_specialised.require_hopper()
+    case = test_specialised.layer(4096, 768, 3072, "y = Gelu(p)")
+    engine = hotroute.build(case.model, "cuda", "fp16", route="-matmul.specialised=on -ptxas.search=on")
     assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 5e-3)
