@@ -53,7 +53,9 @@ def contest(name: str, ways: Sequence[str], limit: int, plan: Path, device: str)
     timings = {}
     for way, one in built.items():
         ms = median_ms(one.run, device)
-        timings[way] = Timing(ms, cosine_loss(one.output, peer.reference), build_s=one.build_s)
+        timings[way] = Timing(
+            ms, cosine_loss(one.output, peer.reference), build_s=one.build_s, build_cpu_s=one.build_cpu_s
+        )
     yield timings, _floor_ms(peer) if device == "cuda" else None
 
     yield _time_plan(plan, inputs, peer.reference, device, stream) if plan.exists() else (None, None)

@@ -26,6 +26,7 @@ class Built:
     output: torch.Tensor
     call: Run
     build_s: float
+    build_cpu_s: float
 
 
 class Peer:
@@ -51,7 +52,7 @@ class Peer:
         self._model, self._args, self._device = model, args, device
 
     def build(self, way: str) -> Built:
-        began, forward = time.monotonic(), self._model
+        began, used, forward = time.monotonic(), time.process_time(), self._model
         if way in ("compile", "max-autotune"):
             forward = torch.compile(forward, mode="max-autotune-no-cudagraphs" if way == "max-autotune" else None)
         run = call = partial(forward, *self._args)
@@ -62,7 +63,7 @@ class Peer:
             with torch.cuda.graph(graph):
                 output = call()
             run = graph.replay
-        return Built(run, output, call, time.monotonic() - began)
+        return Built(run, output, call, time.monotonic() - began, time.process_time() - used)
 
 
 def _skip_needless_masks() -> None:

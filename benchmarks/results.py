@@ -40,6 +40,7 @@ class Timing:
     loss: float | None
     launches: int | None = None
     build_s: float | None = None
+    build_cpu_s: float | None = None
 
 
 @dataclass

@@ -37,10 +37,11 @@ def markdown(runs: Sequence[Results]) -> str:
 
 
 def chart(runs: Sequence[Results]) -> str:
-    """A bar for each of the ten: its ratio over the best PyTorch way."""
-    bars = [(row.workload, row.ratio(row.best)) for row in _rows(runs, TEN)]
-    label, mean = _mean([ratio for _, ratio in bars])
-    bars.append((label, mean))
+    """A bar for each workload of the two sets: its ratio over the best PyTorch way."""
+    bars: list[tuple[str, float | None]] = []
+    for rows in filter(None, (_rows(runs, TEN), _rows(runs, WIDE))):
+        ratios = [row.ratio(row.best) for row in rows]
+        bars += [*zip((row.workload for row in rows), ratios, strict=True), _mean(ratios)]
     left, span, top, pitch = 220, 460, 60, 26
     scale = span / math.ceil(max(1, *(ratio or 0 for _, ratio in bars)))
     bottom = top + pitch * len(bars)
@@ -52,7 +53,7 @@ def chart(runs: Sequence[Results]) -> str:
     ]
     for position, (name, ratio) in enumerate(bars):
         y, width = top + position * pitch, (ratio or 0) * scale
-        colour = "#9a3412" if name == label else "#ea7a3b"
+        colour = "#9a3412" if name not in TEN + WIDE else "#ea7a3b"
         value = f"{ratio:.2f}&#215;" if ratio else "no valid time"
         shapes += [
             f'<text x="{left - 10}" y="{y + 14}" text-anchor="end">{escape(name)}</text>',
@@ -106,6 +107,7 @@ def _costs(rows: Sequence[Row]) -> str:
     columns = {
         "Cold build, s": [_cell(row.cold_build_s, ".1f") for row in rows],
         "Build with a shared cache, s": [_cell(row.shared_cache_build_s, ".1f") for row in rows],
+        "torch.compile's main process, CPU s": [_cell(_compile_cpu_s(row), ".1f") for row in rows],
         "Warm build, s": [_cell(row.warm_build_s, ".1f") for row in rows],
         "Build's peak memory, GB": [_cell(row.build_peak_bytes, ".2f", 1e9) for row in rows],
         "Weights, GB": [_cell(row.weight_bytes, ".2f", 1e9) for row in rows],
@@ -116,6 +118,11 @@ def _costs(rows: Sequence[Row]) -> str:
     }
     filled = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
     return _table(["Workload", *filled], zip([row.workload for row in rows], *filled.values(), strict=True))
+
+
+def _compile_cpu_s(row: Row) -> float | None:
+    """PyTorch's builds share the cores, so their wall time overstates what one takes alone. This leaves out waits."""
+    return timing.build_cpu_s if (timing := row.peers.get("compile")) else None
 
 
 def _cell(value: float | None, form: str, unit: float | None = None) -> str:

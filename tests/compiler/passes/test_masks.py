@@ -103,3 +103,11 @@ def test_skipped_keys_are_not_read(device_name):
     every = sorted(attention_tactics(task.group, Target.typical(90), route), key=lambda tactic: tactic.estimate)
     for tactic in every[: 2 if device_name == "sim" else None]:
         assert matches_interpreter(device_name, task.group, tactic.write(), operands, {})
+
+
+def test_a_refit_moves_the_margins(device_name):
+    case = masked(SKIPPING["constant"])
+    engine = hotroute.build(case.model, device_name, "fp16", refittable=True)
+    moved = Case(case.text, {"slanted": CONSTANTS["slanted"][:, ::-1].copy()}, case.feeds)
+    hotroute.refit(engine, moved.model)
+    assert_close(engine.run(case.feeds[0]), moved.expected(case.feeds[0]), 5e-3)
