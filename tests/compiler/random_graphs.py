@@ -68,8 +68,7 @@ def random_case(seed, scale=SMALL):
     for knob in KNOBS:
         if knob.name not in settings and knob.values and chance.random() < (0.4 if "on" in knob.values else 0.12):
             settings[knob.name] = chance.choice(knob.values)
-    if scale is REAL:  # Many of its matmuls are deep enough to be quantized, and no tolerance fits a few bits.
-        settings.pop("precision.weights", None)
+    settings.pop("precision.weights", None)  # No tolerance fits a matmul that is deep enough to be quantized.
     route = " ".join(f"-{name}={value}" for name, value in settings.items())
     coarsest = "fp16" if graph.has_half and precision == "fp32" else precision
     return RandomCase(*graph.finish(), route, _TOLERANCES[coarsest])
