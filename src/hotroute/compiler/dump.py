@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hotroute.compiler.codegen.tactic import Candidate
-from hotroute.compiler.fusion.fuse import Cluster
+from hotroute.compiler.fusion.cluster import Cluster
 from hotroute.compiler.fusion.lower import Task
 from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir.groups import Group

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from hotroute.compiler.fusion.fuse import Cluster, fuse
+from hotroute.compiler.fusion.cluster import Cluster
+from hotroute.compiler.fusion.fuse import fuse
 from hotroute.compiler.fusion.lower import Task, lower
 from hotroute.compiler.fusion.storage import absorb_roundings
 from hotroute.compiler.ir import nodes as ir

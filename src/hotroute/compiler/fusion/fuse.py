@@ -7,21 +7,20 @@ kernel that needs it, or stored by a kernel of its own.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
+from hotroute.compiler.fusion.cluster import Cluster, Kind, row_index
+from hotroute.compiler.fusion.few_rows import without_small_prologues
 from hotroute.compiler.fusion.storage import Storage
 from hotroute.compiler.fusion.updates import source_of
 from hotroute.compiler.ir import nodes as ir
-from hotroute.compiler.ir.few_rows import FUSE_LAYERS, FUSE_NORMS, are_few
 from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
 from hotroute.compiler.ir.ops import MOST_NESTING
-from hotroute.compiler.ir.packed import Packed
 from hotroute.compiler.ir.patterns import constant, is_map, repeats, slides
 from hotroute.compiler.ir.pointwise import CHECKS
 from hotroute.compiler.ir.scalar import variable
 from hotroute.core.knobs import Route, switch
-from hotroute.core.sizes import Shape, always_le, flatten, nesting, product, substitute, typical, unflatten
+from hotroute.core.sizes import Shape, flatten, nesting, product, substitute, typical, unflatten
 from hotroute.core.transcendentals import TRANSCENDENTALS
 
 FUSE_EPILOGUES = switch(
@@ -32,39 +31,13 @@ FUSE_ROWS = switch("fuse.rows", True, "Run the reductions of a norm or softmax, 
 FUSE_POINTWISE = switch("fuse.pointwise", True, "Run a chain of pointwise operations as one kernel.")
 RECOMPUTE = switch("fuse.recompute", True, "Compute a cheap tensor, such as a mask, in each kernel that reads it.")
 
-Kind: TypeAlias = Literal["pointwise", "row", "window", "contraction", "attention", "custom"]
-
 _MOST_NODES = 80
 """Bounds one kernel's expressions, and with them compile time and recursion depth."""
 _CHEAP_OPERATIONS = 8
 _LOOK_BACK = 4
 """How many of the latest clusters a reduction may join."""
 _MOST_TAPS = 128
-_LONGEST_PROLOGUE = 8192
-_MOST_INNER_WEIGHTS = 20_000
 _OTHER_ELEMENTS = "it needs other elements than the one that a thread holds"
-
-
-@dataclass(eq=False)
-class Cluster:
-    kind: Kind
-    anchor: Node
-    ordinal: int
-    """Its place among the anchored clusters; for a pointwise cluster, that of the first one that needs it."""
-    members: dict[Node, Shape] = field(default_factory=dict)
-    """The nodes that it computes once per element, each with its index in terms of the kernel's variables.
-
-    A `Concat` among them has the index of its parts, each of which is stored in its place; nothing follows it.
-    """
-    stores: list[Node] = field(default_factory=list)
-    lanes: tuple[Node, ...] = ()
-    """The views of a matmul's even and odd columns, if they are its only users."""
-    rounded: set[Node] = field(default_factory=set)
-    """The stores whose rounding it does not elide: it uses them as later kernels will read them."""
-    updates: dict[Node, Node] = field(default_factory=dict)
-    """The updates among its stores, each with the member whose elements it writes."""
-    reasons: dict[Node, str] = field(default_factory=dict)
-    """For people: why each node that it refused could not join, and why each one that has no anchor is stored."""
 
 
 class _Use(NamedTuple):
@@ -84,15 +57,6 @@ class _Cost(NamedTuple):
     reads: frozenset[Node] = frozenset()
     nesting: int = 0
     """How deep its views may nest divisions and clamps in an offset."""
-
-
-def row_index(shape: Shape, over: tuple[int, ...]) -> Shape:
-    """The element of a reduction's input at row `r` and column `c`."""
-    parts = []
-    for name, reduced in (("r", False), ("c", True)):
-        sizes = tuple(size for axis, size in enumerate(shape) if (axis in over) == reduced)
-        parts.append(iter(unflatten(variable(name, product(sizes)), sizes)))
-    return tuple(next(parts[axis in over]) for axis in range(len(shape)))
 
 
 def fuse(graph: Graph, route: Route, storage: Storage) -> list[Cluster]:
@@ -119,28 +83,8 @@ class _Fusion:
         for cluster in self.clusters:
             self._drop_derived_stores(cluster)
             cluster.rounded = _exported_with_statistics(cluster)
-        self._fold_prologues()
-
-    def _fold_prologues(self) -> None:
-        """Drops the clusters that the one matmul that reads them can compute itself, since it has few rows."""
-        readers: set[Node] = set()
-        for cluster in self.clusters[:] if self.route[FUSE_PROLOGUES] else ():
-            reader = None if cluster.anchor in readers else self._only_reader(cluster)
-            if reader is None or reader in readers:
-                continue
-            is_norm = self.route[FUSE_NORMS] and _normalises_for(cluster, reader)
-            if is_norm or (self.route[FUSE_LAYERS] and _is_small_layer(cluster, self.home[reader])):
-                readers.add(reader)
-                self.clusters.remove(cluster)
-
-    def _only_reader(self, cluster: Cluster) -> ir.Matmul | None:
-        """The matmul by a weight that takes the cluster's one result as its few rows."""
-        if len(cluster.stores) != 1 or isinstance(result := cluster.stores[0], ir.Stored | ir.Update):
-            return None
-        reader, *others = self.graph.users[result]
-        while isinstance(reader, ir.Reshape) and not others and reader.shape[-1:] == result.shape[-1:]:
-            reader, *others = self.graph.users[reader]
-        return reader if not others and isinstance(reader, ir.Matmul) and _is_matrix_vector(reader) else None
+        if route[FUSE_PROLOGUES]:
+            self.clusters = without_small_prologues(self.clusters, graph, route)
 
     def _place(self, node: Node) -> None:
         self.latest[node] = latest = max((self.latest[arg] for arg in node.args), default=-1)
@@ -385,34 +329,6 @@ class _Fusion:
             read_once = not any(use.operand or use.repeated or use.sliding for use in self.uses[node])
             if read_once and node not in self.strict and node not in cluster.updates and _is_derived(node, cluster):
                 cluster.stores.remove(node)
-
-
-def _is_matrix_vector(node: ir.Matmul) -> bool:
-    has_weight = isinstance(weight := node.args[1], ir.Const) and weight.rank == 2
-    return has_weight and node.precision in ("fp32", "tf32", "fp16", "bf16") and are_few(product(node.shape[:-1]))
-
-
-def _normalises_for(cluster: Cluster, reader: ir.Matmul) -> bool:
-    anchor, (result,) = cluster.anchor, cluster.stores
-    if cluster.kind != "row" or not isinstance(anchor, ir.Reduce):
-        return False
-    shape = anchor.args[0].shape
-    along_depth = anchor.over == (len(shape) - 1,) and reader.args[1].shape[:1] == shape[-1:]
-    in_order = flatten(cluster.members[result], result.shape) == flatten(row_index(shape, anchor.over), shape)
-    return along_depth and in_order and always_le(shape[-1], _LONGEST_PROLOGUE)
-
-
-def _is_small_layer(cluster: Cluster, reader: Cluster) -> bool:
-    """Whether its weights fit in one thread block's registers, and its results are the reader's rows as they lie."""
-    anchor, (result,), weight = cluster.anchor, cluster.stores, reader.anchor.args[1]
-    if not isinstance(anchor, ir.Matmul) or not _is_matrix_vector(anchor) or cluster.lanes or reader.lanes:
-        return False
-    is_packed = isinstance(anchor.args[1], Packed) or isinstance(weight, Packed)
-    if is_packed or reader.updates or anchor.precision != getattr(reader.anchor, "precision", None):
-        return False
-    depth, width = anchor.args[1].shape
-    in_order = flatten(cluster.members[result], result.shape) == flatten(cluster.members[anchor], anchor.shape)
-    return in_order and weight.shape[0] == width and depth != 1 and always_le(depth * width, _MOST_INNER_WEIGHTS)
 
 
 def _masks_by_position(node: Node) -> bool:

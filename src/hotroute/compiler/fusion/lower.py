@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hotroute.compiler.fusion.fuse import Cluster, row_index
+from hotroute.compiler.fusion.cluster import Cluster, row_index
 from hotroute.compiler.fusion.packed import expansion
 from hotroute.compiler.fusion.storage import Storage
 from hotroute.compiler.fusion.updates import followed

@@ -5,7 +5,7 @@ from hotroute.core.sizes import Size, largest, typical
 
 FUSE_NORMS = switch("fuse.norms", True, "Let a matmul of very few rows compute the norm before it, if that is faster.")
 FUSE_LAYERS = switch(
-    "fuse.layers", True, "Let such a matmul compute a small one before it, as in squeeze-and-excite, if that is faster."
+    "fuse.layers", True, "Let a matmul of very few rows compute a small matmul before it, if that is faster."
 )
 
 _MOST_ROWS = 4
