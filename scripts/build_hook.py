@@ -11,7 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class LibraryHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        libraries = runpy.run_path(str(Path(self.root, "src/hotroute/native/library.py")))
+        libraries = runpy.run_path(str(Path(self.root, "src/hotroute/runtime/native/library.py")))
         self._scratch = tempfile.TemporaryDirectory()
         in_place = version == "editable"
         for library in (libraries["RUNTIME"], libraries["PROVIDER"]):
@@ -22,7 +22,7 @@ class LibraryHook(BuildHookInterface):
                 self.app.display_warning(f"{target.name} is left out: {error}")
                 continue
             if not in_place:
-                build_data["force_include"][str(target)] = f"hotroute/{library.path.parent.name}/{target.name}"
+                build_data["force_include"][str(target)] = str(library.path.relative_to(Path(self.root, "src")))
                 build_data["pure_python"] = False
                 build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
 

@@ -9,7 +9,7 @@ import pytest
 SOURCE = Path(__file__).parent.parent / "src" / "hotroute"
 VERSION = "hotroute.__version__"
 LAYERS = [
-    {"core", "native"},
+    {"core", "runtime.native"},
     {"plan"},
     {"plugins"},
     {"tuning.trial"},
@@ -66,6 +66,10 @@ def imported_package(name):
     if top != "hotroute" or rest[0] == "__version__":
         return None
     return layer_of(rest) or "__init__"
+
+
+def test_the_tree_stays_small():
+    assert len(list(SOURCE.glob("*/__init__.py"))) <= 14
 
 
 def test_every_package_has_a_layer():

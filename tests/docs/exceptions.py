@@ -31,7 +31,7 @@ NOT_RUN = {
     "torch._dynamo": "needs PyTorch",
     "hotroute.torch.tune(": "needs PyTorch",
     "cc examples/ep/host.c": "needs ONNX Runtime's headers; tests/ep/test_c_host.py builds and runs it",
-    "c++ examples/native": "needs CUDA's runtime; tests/native/test_cpp.py builds and runs it",
+    "c++ examples/native": "needs CUDA's runtime; tests/runtime/native/test_cpp.py builds and runs it",
     "./infer lean.plan": "is that C++ program",
     "LIBRARY=$(": "belongs to that C program",
     './host "$LIBRARY"': "is that C program",

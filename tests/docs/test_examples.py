@@ -8,7 +8,7 @@ import typer
 
 import hotroute
 from hotroute.cli.app import app
-from hotroute.native.library import PROVIDER
+from hotroute.runtime.native.library import PROVIDER
 from tests.docs.exceptions import COMPILED, NEEDS_NVCC, NOT_RUN, ON_SIM, among
 from tests.docs.pages import PAGES, ROOT, examples
 from tests.docs.runner import run_page, runnable

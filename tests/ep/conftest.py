@@ -3,7 +3,7 @@ import pytest
 
 import hotroute
 from hotroute import ep
-from hotroute.native.library import PROVIDER
+from hotroute.runtime.native.library import PROVIDER
 from tests.ep.sessions import GPU_MEMORY
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import hotroute
 from hotroute import ep
-from hotroute.native.library import PROVIDER
+from hotroute.runtime.native.library import PROVIDER
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,8 @@ import pytest
 from hotroute import ep
 from hotroute.ep import provider
 from tests.ep.sessions import FAILURE, dense, session_options
-from tests.native.binding import assert_same_bits
-from tests.native.models import BRANCHES, LOOKUP, RESIZING, built
+from tests.runtime.native.binding import assert_same_bits
+from tests.runtime.native.models import BRANCHES, LOOKUP, RESIZING, built
 
 pytestmark = pytest.mark.gpu
 EACH_PROVIDER = pytest.mark.parametrize("gpu", [None, 0], ids=["host", "gpu_memory"])

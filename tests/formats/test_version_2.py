@@ -8,7 +8,7 @@ from hotroute.plan.file import read_plan
 from tests.compiler.models import assert_close
 from tests.ep.sessions import needs_real_kernels
 from tests.formats.version_2 import FOLDER, SAMPLES
-from tests.native.binding import CUDA, Context, Engine, Failure, assert_same_bits
+from tests.runtime.native.binding import CUDA, Context, Engine, Failure, assert_same_bits
 
 
 def passed(case):

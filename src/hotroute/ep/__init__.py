@@ -2,7 +2,7 @@
 
 from hotroute.core.errors import Error
 from hotroute.ep.context import GPU_PROVIDER_NAME, PROVIDER_NAME, save_context_model
-from hotroute.native.library import PROVIDER
+from hotroute.runtime.native.library import PROVIDER
 
 __all__ = ["get_ep_name", "get_library_path", "save_context_model"]
 

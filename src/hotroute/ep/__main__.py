@@ -3,7 +3,7 @@
 import sys
 
 from hotroute import __version__
-from hotroute.native.library import PROVIDER
+from hotroute.runtime.native.library import PROVIDER
 
 try:
     PROVIDER.compile(__version__)

@@ -6,7 +6,7 @@
 
 #include <pthread.h>
 
-#include "../native/driver.h"
+#include "../runtime/native/driver.h"
 #include "ort.h"
 
 enum { MOST_GPUS = 8 /* ONNX Runtime takes no more devices from a factory. */ };

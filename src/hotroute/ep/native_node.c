@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "../native/engine.h"
+#include "../runtime/native/engine.h"
 #include "session.h"
 
 #define IDENTITY " plan_identity=" /* In a node's notes. */

@@ -14,7 +14,7 @@ def native(
     cmake: Annotated[bool, typer.Option("--cmake", help="The folder for CMake's hotroute_DIR.")] = False,
 ) -> None:
     """Print what a C or C++ program needs to use libhotroute."""
-    from hotroute.native.library import FOLDER, INCLUDE, RUNTIME
+    from hotroute.runtime.native.library import FOLDER, INCLUDE, RUNTIME
 
     if cmake == (cflags or libs):
         raise typer.BadParameter("give --cflags, --libs or both, or else --cmake")

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 FOLDER = Path(__file__).absolute().parent
 INCLUDE = FOLDER / "include"
+_PACKAGE = FOLDER.parents[1]
 
-# With nodelete, unloading a library does not unmap what threads and the interpreter still point into. The run path
-# leads to where pip puts cuBLASLt.
+# With nodelete, unloading a library does not unmap what threads and the interpreter still point into.
 _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wl,-z,nodelete")
-_RUN_PATH = "-Wl,--enable-new-dtags,-rpath,$ORIGIN/../../nvidia/cu13/lib"
+_LIBRARIES = _PACKAGE.parent / "nvidia/cu13/lib"
+"""Where pip puts cuBLASLt."""
 
 
 class Library(NamedTuple):
@@ -39,7 +40,8 @@ class Library(NamedTuple):
         target, sources = target or self.path, sorted(file for folder in self.folders for file in folder.glob("*.c"))
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder, target.name)
-            options = [*_FLAGS, _RUN_PATH, *self.flags, *flags, f'-DHOTROUTE_VERSION="{version}"']
+            run_path = f"-Wl,--enable-new-dtags,-rpath,$ORIGIN/{os.path.relpath(_LIBRARIES, self.path.parent)}"
+            options = [*_FLAGS, run_path, *self.flags, *flags, f'-DHOTROUTE_VERSION="{version}"']
             command = [*compiler, *options, *map(str, sources), "-ldl", "-lm", "-o", str(draft)]
             result = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
             if result.returncode:
@@ -48,5 +50,5 @@ class Library(NamedTuple):
 
 
 RUNTIME = Library(FOLDER / "libhotroute.so", (FOLDER,), ("-Wl,-soname,libhotroute.so",))
-PROVIDER = Library(FOLDER.parent / "ep/libhotroute_ep.so", (FOLDER, FOLDER.parent / "ep"), ("-DHOTROUTE_API=",))
+PROVIDER = Library(_PACKAGE / "ep/libhotroute_ep.so", (FOLDER, _PACKAGE / "ep"), ("-DHOTROUTE_API=",))
 """It holds the runtime, unexported, so that it is one file to ship."""

@@ -17,10 +17,10 @@ from hotroute.cli.app import app
 from hotroute.plan.file import read_plan
 from tests.compiler.models import Case
 from tests.ep.sessions import needs_real_kernels
-from tests.native.binding import Context, Engine, assert_same_bits, library
-from tests.native.models import BRANCHES, ROUTES, built, saved
+from tests.runtime.native.binding import Context, Engine, assert_same_bits, library
+from tests.runtime.native.models import BRANCHES, ROUTES, built, saved
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 STRICT = ["c++", "-std=c++14", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -36,7 +36,9 @@ def installed(package, name):
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     target, flags = tmp_path_factory.mktemp("cpp") / "program.so", shlex.split(printed("--cflags", "--libs"))
-    subprocess.run([*STRICT, "-shared", "-fPIC", ROOT / "tests/native/program.cpp", *flags, "-o", target], check=True)
+    subprocess.run(
+        [*STRICT, "-shared", "-fPIC", ROOT / "tests/runtime/native/program.cpp", *flags, "-o", target], check=True
+    )
     return ctypes.CDLL(target)
 
 

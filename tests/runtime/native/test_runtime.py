@@ -9,9 +9,9 @@ import pytest
 import hotroute
 from hotroute.plan.program import Gemm, Launch, TensorMap
 from tests.compiler.models import assert_close, normal
-from tests.native.binding import FAULT, INVALID, Context, Engine, Failure, Shape, assert_same_bits, call, gpu
-from tests.native.models import BRANCHES, LOOKUP, RESIZING, ROUTES, SUMMING, built, saved
 from tests.runtime import decoders
+from tests.runtime.native.binding import FAULT, INVALID, Context, Engine, Failure, Shape, assert_same_bits, call, gpu
+from tests.runtime.native.models import BRANCHES, LOOKUP, RESIZING, ROUTES, SUMMING, built, saved
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import hotroute
-from hotroute.native.library import RUNTIME
+from hotroute.runtime.native.library import RUNTIME
 
 INVALID, IO, DAMAGED, UNSUPPORTED, MEMORY, CUDA, FAULT = range(1, 8)
 INPUT, OUTPUT, STATE = range(3)

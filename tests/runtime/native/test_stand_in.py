@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import hotroute
-from hotroute.native.library import RUNTIME
+from hotroute.runtime.native.library import RUNTIME
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SANITIZED = ("-O1", "-g", "-Wextra", "-Wno-missing-field-initializers", "-Werror", "-fsanitize=address,undefined")
 
 
@@ -23,7 +23,7 @@ def test_the_gpu_tests_pass_on_the_stand_in_under_the_sanitizers(tmp_path, monke
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("CC", "gcc")
     RUNTIME.compile(hotroute.__version__, library := tmp_path / RUNTIME.path.name, SANITIZED)
-    tests = [*sorted(ROOT.glob("tests/native/test_*.py")), ROOT / "tests/native/on_stand_in.py"]
+    tests = [*sorted(ROOT.glob("tests/runtime/native/test_*.py")), ROOT / "tests/runtime/native/on_stand_in.py"]
     command = [
         sys.executable,
         "-m",

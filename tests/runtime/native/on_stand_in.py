@@ -15,9 +15,9 @@ from hotroute.plan.file import write_plan
 from hotroute.plan.program import Im2col, MapLayout, Pointer, TensorMap
 from hotroute.runtime.cuda import launch
 from tests.ep.stand_in import cublaslt, driver, modules
-from tests.native.binding import DAMAGED, MEMORY, UNSUPPORTED, Context, Engine, Failure, call, gpu
-from tests.native.models import BRANCHES, LOOKUP, RESIZING, ROUTES, SUMMING, built, saved
 from tests.runtime import decoders
+from tests.runtime.native.binding import DAMAGED, MEMORY, UNSUPPORTED, Context, Engine, Failure, call, gpu
+from tests.runtime.native.models import BRANCHES, LOOKUP, RESIZING, ROUTES, SUMMING, built, saved
 
 pytestmark = pytest.mark.gpu
 

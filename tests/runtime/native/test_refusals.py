@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from hotroute.native.library import FOLDER
 from hotroute.plan import flat
 from hotroute.plan.file import read_plan, write_plan
 from hotroute.plan.flat_sizes import NotNative
 from hotroute.plan.program import Gemm, Step
-from tests.native.binding import DAMAGED, IO, UNSUPPORTED, Engine, Failure
+from hotroute.runtime.native.library import FOLDER
+from tests.runtime.native.binding import DAMAGED, IO, UNSUPPORTED, Engine, Failure
 
-OLD = Path(__file__).parents[1] / "formats/v1"
+OLD = Path(__file__).parents[2] / "formats/v1"
 
 
 @pytest.mark.parametrize(
