@@ -90,6 +90,15 @@ def with_scalar(node: Node, op: str, value_of: Callable[[Node], Any] = ops.unifo
     return None
 
 
+def scoring_steps(logits: Node) -> list[Node]:
+    """The steps from attention's scores to `logits`, in order, such as the scale and the mask."""
+    found: dict[Node, None] = {}
+    for node in ir.ancestors([logits], lambda node: not isinstance(node, ir.Map | ir.Reshape | ir.Scores)):
+        if isinstance(node, ir.Scores) or any(arg in found for arg in node.args):
+            found[node] = None
+    return list(found)
+
+
 def repeats(node: Node) -> bool:
     """Whether `node` is a view that reads elements more than once."""
     return isinstance(node, ir.View) and typical(node.size) > typical(node.args[0].size) and not _only_pads(node)

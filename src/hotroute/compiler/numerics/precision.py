@@ -7,6 +7,7 @@ from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir.annotations import WIDEST_FIRST, Annotation, Channels
 from hotroute.compiler.ir.deferred import Deferred
 from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
+from hotroute.compiler.ir.patterns import scoring_steps
 from hotroute.core.knobs import Knob, Route
 from hotroute.core.tensors import is_float
 
@@ -62,7 +63,7 @@ def precision_of(node: Node, graph: Graph, route: Route) -> str:
     """Attention takes the widest precision that a rule gives any of its steps."""
     if not graph.annotations:
         return route[PRECISION]
-    parts = (node, *_scoring(node)) if isinstance(node, ir.Attention) else (node,)
+    parts = (node, *scoring_steps(node.args[3])) if isinstance(node, ir.Attention) else (node,)
     ruled = (annotation.precision for part in parts if (annotation := graph.annotations.get(part)))
     return min(filter(None, ruled), key=WIDEST_FIRST.index, default=route[PRECISION])
 
@@ -77,12 +78,3 @@ def _made_opaque(node: Node, _: Node) -> Node | None:
     if not isinstance(node, ir.Param) or not is_float(node.dtype):
         return None
     return Deferred(node.definition, opaque=True) if isinstance(node, Deferred) else replace(node, opaque=True)
-
-
-def _scoring(attention: ir.Attention) -> set[Node]:
-    """The steps from the scores to the softmax, such as the scale and the mask."""
-    found: set[Node] = set()
-    for node in ir.ancestors(attention.args[3:4], lambda node: not isinstance(node, ir.Map | ir.Reshape | ir.Scores)):
-        if isinstance(node, ir.Scores) or not found.isdisjoint(node.args):
-            found.add(node)
-    return found

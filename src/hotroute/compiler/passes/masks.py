@@ -7,6 +7,7 @@ the mask is a constant.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TypeGuard
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir import ops
 from hotroute.compiler.ir.evaluate import compact
 from hotroute.compiler.ir.nodes import MARGIN_ROWS, Graph, Node
-from hotroute.compiler.ir.patterns import is_map, is_opaque, literal
+from hotroute.compiler.ir.patterns import is_map, is_opaque, literal, scoring_steps
 from hotroute.compiler.passes.attention import hiding_offset
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import ceil_div, leaves, typical
@@ -28,42 +29,32 @@ _FEWEST_SHARERS = 4
 
 
 def skip_hidden_keys(graph: Graph, route: Route) -> Graph:
-    if not route[SKIP_HIDDEN]:
+    if not route[SKIP_HIDDEN] or not any(map(_is_long, graph.nodes)):
         return graph
     offsets_of, margins_of = _Offsets(), cache(_margins)
 
     def with_margins(node: Node, _: Node) -> Node | None:
-        if not isinstance(node, ir.Attention) or not _is_long(node) or node.causal is not None:
+        if not _is_long(node) or node.causal is not None:
             return None
-        steps = _scored(logits.args[0] if isinstance(logits := node.args[3], ir.Reshape) else logits)
+        steps = scoring_steps(logits.args[0] if isinstance(logits := node.args[3], ir.Reshape) else logits)
         offsets = offsets_of(steps)
         if not (margins := offsets and margins_of(offsets, max(hiding_offset(step.dtype) for step in steps))):
             return None
         return replace(node, args=(*node.args, *(ops.reshape(x, (*node.shape[:-1], 1)) for x in margins)))
 
     graph = graph.rewrite(with_margins)
-    logits = (node.args[3] for node in graph.nodes if isinstance(node, ir.Attention) and _is_long(node))
-    masks = {arg for node in ir.ancestors(logits, lambda node: not _is_pointwise(node)) for arg in node.args}
+    logits = (node.args[3] for node in graph.nodes if _is_long(node))
+    pointwise = ir.ancestors(logits, lambda node: not isinstance(node, (ir.Map, *ir.VIEWS)))
+    masks = {arg for node in pointwise for arg in node.args}
     return graph.rewrite(lambda node, _: _as_band(node) if isinstance(node, ir.Const) and node in masks else None)
 
 
-def _is_long(node: ir.Attention) -> bool:
-    """With few queries, the keys are split among programs instead."""
+def _is_long(node: Node) -> TypeGuard[ir.Attention]:
+    """Whether it is attention over many keys. With few queries, the keys are split among programs instead."""
+    if not isinstance(node, ir.Attention):
+        return False
     rows, keys = map(typical, node.args[3].shape[-2:])
     return _FEWEST_KEYS <= keys < 4 * rows
-
-
-def _is_pointwise(node: Node) -> bool:
-    return isinstance(node, (ir.Map, ir.Scores, *ir.VIEWS))
-
-
-def _scored(logits: Node) -> list[Node]:
-    """The steps from the scores to the logits, in order."""
-    found: dict[Node, None] = {}
-    for node in ir.ancestors([logits], lambda node: not _is_pointwise(node)):
-        if isinstance(node, ir.Scores) or any(arg in found for arg in node.args):
-            found[node] = None
-    return list(found)
 
 
 class _Offsets:
