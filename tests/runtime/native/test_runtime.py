@@ -9,6 +9,8 @@ import pytest
 import hotroute
 from hotroute.plan.program import Gemm, Launch, TensorMap
 from tests.compiler.models import assert_close, normal
+from tests.formats.test_version_1 import FOLDER as VERSION_1
+from tests.formats.test_version_1 import X
 from tests.runtime import decoders
 from tests.runtime.native.binding import FAULT, INVALID, Context, Engine, Failure, Shape, assert_same_bits, call, gpu
 from tests.runtime.native.models import BRANCHES, LOOKUP, RESIZING, ROUTES, SUMMING, built, saved
@@ -34,6 +36,17 @@ def test_steps_and_graphs_give_pythons_bits_at_every_shape(route, tmp_path):
             for _ in range(3):
                 assert_same_bits(context.run(feed), expected)
         assert_close(context.run(BRANCHES.feeds[0]), BRANCHES.expected(BRANCHES.feeds[0]), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["kernels", "library", "int8"])
+def test_a_plan_of_version_1_runs_once_it_is_rebuilt(name, tmp_path):
+    old = VERSION_1 / f"{name}.plan"
+    python = hotroute.rebuild(old, "cuda", route="-tactic.budget=0")
+    with Engine(saved(python, tmp_path)) as engine, Context(engine) as context:
+        feed = {"x": X.astype(engine.tensors[engine.numbers["x"]].dtype)}
+        assert_same_bits(found := context.run(feed), python.run(feed))
+    before = hotroute.load(old, "cpu").run(feed)
+    np.testing.assert_allclose(found["y"], before["y"], atol=0.08 if name == "int8" else 5e-3)
 
 
 def test_values_decide_shapes_from_the_gpu_or_the_host(tmp_path):
