@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import hotroute
 from hotroute.compiler.autotune import estimated
 from hotroute.compiler.codegen.hopper.tactics import specialised_tactics
 from hotroute.compiler.codegen.regroup import segments
@@ -223,3 +224,19 @@ def test_each_kind_of_tiling_matches_the_interpreter(name, precision):
             assert candidates and compiled(candidates) == [] and np.std(operands[group.written[0]].astype("f")) > 0.01
             wrong = [c.name for c in candidates if not matches_interpreter("cuda", group, c, operands, sizes)]
     assert wrong == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", [1e3, -1e3, np.nan])
+def test_any_one_element_beyond_the_range_of_its_codes_is_a_fault(value):
+    require_hopper()
+    text = """(float[200, 64] x, float[200, 96] r) => (float[200, 32] y) {
+        p = MatMul(x, w)  h = Add(p, r)  [layer] y = MatMul(h, v)
+    }"""
+    case = Case(text, {"w": dense(64, 96), "v": dense(96, 32)}, [feed := {"x": normal(200, 64), "r": normal(200, 96)}])
+    engine = hotroute.build(case.model, "cuda", "int8", route="-matmul.specialised=on -tactic.budget=0", inputs=feed)
+    assert np.isfinite(engine.run(feed)["y"]).all()
+    for column in range(0, 96, 11):
+        (r := feed["r"].copy())[199 - column, column] = value
+        with pytest.raises(hotroute.Error, match="'layer'"):
+            engine.run({**feed, "r": r})

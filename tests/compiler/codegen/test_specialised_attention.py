@@ -9,10 +9,13 @@ from hotroute.compiler.ir.groups import Attention
 from hotroute.compiler.knobs import KNOBS
 from tests.compiler.codegen.test_specialised import SMALL_GPU, compiled, require_hopper
 from tests.compiler.models import Case, dense, ints, normal, scalar
+from tests.compiler.numerics.test_precision import cosine_loss
 from tests.compiler.stages import interpreted, matches_interpreter, sizes_of
 
 
-def attention(rows, length, depth, masking="t = Identity(s)", declared=None, profile=None, scale=2, heads=3):
+def attention(
+    rows, length, depth, masking="t = Identity(s)", declared=None, profile=None, scale=2, heads=3, after=None
+):
     """Over projections, so that the operands lie in memory as they do in a model."""
     m, n = declared or (rows, length)
     made = "".join(
@@ -21,11 +24,13 @@ def attention(rows, length, depth, masking="t = Identity(s)", declared=None, pro
     )
     body = f"{made} r = MatMul(q, k) s = Mul(r, scale) {masking} p = Softmax(t) o = MatMul(p, v)"
     inputs = f"float[2, {m}, 8] a, float[2, {n}, 8] b, int64[2, 1, 1, {n}] used"
-    text = f"({inputs}) => (float[2, y1, {heads}, {depth}] y) {{ {body} y = Transpose<perm = [0, 2, 1, 3]>(o) }}"
+    body += f" u = Transpose<perm = [0, 2, 1, 3]>(o) {after or 'y = Identity(u)'}"
+    text = f"({inputs}) => (float[2, y1, {heads}, y3] y) {{ {body} }}"
     constants = {f"w{x}": dense(8, heads * depth) for x in "qkv"}
     constants |= {"split": ints(0, 0, heads, depth), "scale": scalar(scale * depth**-0.5)}
     constants |= {"bias": normal(heads, rows, length), "near": abs(np.arange(rows)[:, None] - np.arange(length)) < 70}
     constants |= {"zero": scalar(0), "lowest": scalar(-3e38), "never": scalar(-np.inf)}
+    constants |= {"gains": normal(heads, depth), "terms": normal(rows, heads, depth), "out": dense(depth, 32)}
     constants["future"] = np.triu(np.full((rows, length), -np.inf, np.float32), 1 + length - rows)
     used = np.ones((2, 1, 1, length), np.int64)
     used[0, ..., : length * 2 // 3] = used[1, ..., 5::7] = used[1, ..., 400:] = 0
@@ -45,6 +50,7 @@ CASES = {
     "long padding": lambda: attention(210, 650, 64, PADDED, heads=4),
     "window": lambda: attention(610, 590, 64, WINDOW, heads=4),
     "wide": lambda: attention(100, 200, 160),
+    "epilogue": lambda: attention(141, 130, 40, after="g = Mul(u, gains) y = Add(g, terms)"),
     "dynamic": lambda: attention(67, 131, 64, PADDED, ("rows", "length"), RANGES),
 }
 
@@ -54,7 +60,7 @@ def test_every_case_gets_such_a_kernel_and_they_compile():
     for name, make in CASES.items():
         (group,) = (task.group for task in make().scheduled(str(route))[1] if isinstance(task.group, Attention))
         best = min(specialised_attention(group, SMALL_GPU, route), key=lambda tactic: tactic.estimate)
-        candidates += [best.write()] * (name in ("causal", "window", "dynamic"))
+        candidates += [best.write()] * (name in ("causal", "window", "epilogue", "dynamic"))
     assert compiled(candidates) == []
 
 
@@ -79,3 +85,18 @@ def test_huge_logits_pick_one_key(device_name):
     (feed,), route = case.feeds, f"-attention.specialised={'off' if device_name == 'sim' else 'on'}"
     y, expected = hotroute.build(case.model, device_name, "fp16", route=route).run(feed)["y"], case.expected(feed)["y"]
     assert np.isfinite(y).all() and np.isclose(y, expected, atol=0.01).mean() > 0.98  # rounding decides near ties
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [0, 77, 140])
+def test_codes_are_right_and_one_row_beyond_their_range_is_a_fault(place):
+    require_hopper()
+    case = attention(141, 141, 64, "t = Add(s, future)", after="[layer] y = MatMul(u, out)")
+    (feed,), route = case.feeds, "-attention.specialised=on -tactic.budget=0"
+    engine = hotroute.build(case.model, "cuda", "int8", route=route, inputs=feed)
+    assert any("specialised" in step["tactic"] for step in engine.describe()["steps"])
+    assert cosine_loss(engine.run(feed), case.expected(feed)) < 1e-3
+    loud = {**feed, "a": 0 * feed["a"], "b": feed["b"].copy()}
+    loud["b"][1, place] *= 3000
+    with pytest.raises(hotroute.Error, match="'layer'"):
+        engine.run(loud)

@@ -8,6 +8,7 @@ constexpr int ROWS = 64 * CONSUMERS, PANEL_BYTES = KEYS * 128;  // a tile is sto
 constexpr int DEPTH_PANELS = (DEPTH + 63) / 64, WIDTH_PANELS = (WIDTH + 63) / 64;
 constexpr int QUERY_BYTES = DEPTH_PANELS * ROWS * 128;
 constexpr int KEY_BYTES = DEPTH_PANELS * PANEL_BYTES, VALUE_BYTES = WIDTH_PANELS * PANEL_BYTES;
+constexpr int LINES = 2, RUNS = WIDTH / 16;  // a thread has this many rows of results, and runs in each
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 DEVICE void score(float (&sums)[KEYS / 2], unsigned long long left, unsigned long long right, int adding) {
@@ -16,6 +17,11 @@ $score
 DEVICE void mix(float (&sums)[WIDTH / 2], const unsigned* left, unsigned long long right, int adding) {
 $mix
 }
+
+// What the epilogue reads for one run of columns.
+struct Fetched {
+$fetched
+};
 
 // A ring of tiles, with the barriers that say when each is full and when it is free again. One lane of a warp frees a
 // tile, or ALL of them if they read it themselves and not only through the tensor cores.
@@ -245,6 +251,23 @@ $logits
         }
         queries.pop();
         start_sums(to > from + 1);
+        // The scores' registers are free by now, and these loads hide behind the last multiply.
+        const bool odd = lane % 2;
+        const auto run_of = [&](int run) { return Offset(run * 4 + odd * 2 + lane % 4 / 2); };
+        Fetched fetched[RUNS] = {};
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) {
+            Fetched& found = fetched[run];
+            const Offset v = run_of(run);
+            if (v * 4 >= OUTPUTS) continue;
+$fetch_columns
+#pragma unroll
+            for (int line = 0; line < LINES; ++line) {
+                const Offset m = first_row + 8 * line;
+                if (m >= rows) continue;
+$fetch_rows
+            }
+        }
         finish_sums();
 
 #pragma unroll
@@ -254,9 +277,8 @@ $logits
             const float share = fast_rcp(whole);
             const Offset m = first_row + 8 * line;
 #pragma unroll
-            for (int run = 0; run < WIDTH / 16; ++run) {
+            for (int run = 0; run < RUNS; ++run) {
                 // Neighbouring lanes swap two columns, after which each has four adjacent ones.
-                const bool odd = lane % 2;
                 float sum[4];
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
@@ -267,7 +289,8 @@ $logits
                 }
 #pragma unroll
                 for (int i = 0; i < 4; ++i) sum[i] = ZERO_NAN && !(whole > 0) ? 0 : sum[i] * share;
-                const Offset v = run * 4 + odd * 2 + lane % 4 / 2;
+                const Fetched& found = fetched[run];
+                const Offset v = run_of(run);
                 if (m >= rows || v * 4 >= OUTPUTS) continue;
 $epilogue
             }

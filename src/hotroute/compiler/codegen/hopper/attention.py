@@ -9,7 +9,8 @@ from itertools import islice
 from hotroute.compiler.codegen.attention import plain_scale, unmasked_keys
 from hotroute.compiler.codegen.attention_tactics import ATTENTION_TMA
 from hotroute.compiler.codegen.formulas import LOG2_E
-from hotroute.compiler.codegen.hopper.printer import CudaPrinter, adjacent, can_print
+from hotroute.compiler.codegen.hopper.epilogue import Epilogue, sum_at
+from hotroute.compiler.codegen.hopper.printer import CudaPrinter, can_print
 from hotroute.compiler.codegen.hopper.templates import SHARED_OVERHEAD, declarations, template, wgmma
 from hotroute.compiler.codegen.strided import strided
 from hotroute.compiler.codegen.tactic import Candidate, Tactic, trait
@@ -128,7 +129,7 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
     scale, staged = plain_scale(group.logits), _by_key(group.logits)
     stores = []
     for place in range(_RUN):
-        tiles: dict[Expr, Expr] = {Tile(FLOAT32, (), "acc"): Tile(FLOAT32, (), f"sum[{place}]")}
+        tiles: dict[Expr, Expr] = {Tile(FLOAT32, (), "acc"): sum_at(FLOAT32, place)}
         rewriter = Rewriter({"e": _RUN * variable("v", group.e // _RUN) + place}, tiles.get)
         stores += [store.rewritten(rewriter) for store in group.stores]
 
@@ -146,12 +147,6 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
         if group.margins:
             p.define(batch)
             p.line("begin = {}, end = {};".format(*unmasked_keys(p, group, rows, "min")))
-
-    def epilogue() -> None:
-        for place in range(_RUN):
-            p.provide(Tile(FLOAT32, (), f"sum[{place}]"), f"sum[{place}]")
-        for run in adjacent(stores):
-            p.store(run)
 
     constants: dict[str, float] = {
         **{"CONSUMERS": tiling.consumers, "KEYS": tiling.keys, "STAGES": tiling.stages, "ORDERED": tiling.ordered},
@@ -173,8 +168,7 @@ def _write(group: Attention, target: Target, route: Route, tiling: FlashTiling) 
         "starts": p.section(4, lambda: p.define(starts)),
         "stage": p.section(6, stage),
         "logits": p.section(5, logits),
-        "epilogue": p.section(4, epilogue),
-        "report": p.section(1, lambda: p.report_faults(walk(store.value for store in stores))),
+        **Epilogue(p, stores).sections(),
         **{field: name for field, (name, _) in maps.items()},
     }
     text = template("attention").substitute(sections, parameters=p.parameters())

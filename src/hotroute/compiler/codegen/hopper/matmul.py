@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from hotroute.compiler.codegen.hopper.epilogue import Epilogue, sum_at
 from hotroute.compiler.codegen.hopper.operands import Copies, Operands
-from hotroute.compiler.codegen.hopper.printer import TYPES, CudaPrinter, adjacent
+from hotroute.compiler.codegen.hopper.printer import CudaPrinter
 from hotroute.compiler.codegen.hopper.templates import SHARED_OVERHEAD, declarations, template, wgmma
 from hotroute.compiler.codegen.printer import loads
 from hotroute.compiler.codegen.tactic import Candidate, Counters
 from hotroute.compiler.codegen.writer import DEPENDENT, PREFETCH, PREFETCH_LIMIT, PRELOAD
 from hotroute.compiler.ir.groups import Contraction, Operand, Store
-from hotroute.compiler.ir.scalar import Expr, Load, Rewriter, Tile, variable, walk
+from hotroute.compiler.ir.scalar import Expr, Rewriter, Tile, variable
 from hotroute.compiler.ir.target import Target
 from hotroute.core.knobs import Route
 from hotroute.core.sizes import Size, ceil_div, is_multiple, largest, minimum
-from hotroute.core.tensors import FLOAT32, INT32, DType
+from hotroute.core.tensors import FLOAT32, INT32
 
 _RUN = 8
 _WORKING_REGISTERS = 44
@@ -93,7 +94,8 @@ def write_matmul(
     (down, across), wave, depth = tiling.grid(group), tiling.wave(target), tiling.depth // item
     high, wide = tiling.cluster
     copies = Copies(p, group, operands, (tiling.copied_rows(group) // wide, tiling.n // high, depth))
-    epilogue, total = _Epilogue(p, group), INT32 if group.precision == "int8" else FLOAT32
+    p.declare("b", "m", "v")
+    epilogue, total = Epilogue(p, _stores_of_a_run(group)), INT32 if group.precision == "int8" else FLOAT32
 
     whole, units, sections = 0, group.batch * down * across, {"parts": "(void*)0", "counters": "(void*)0"}
     if tiling.splits > 1:
@@ -139,65 +141,13 @@ def write_matmul(
     return p.finish(text, tiling.threads, shared, copies.layouts, blocks, dependent, str(tiling))
 
 
-class _Epilogue:
-    """The stores of one run of columns, `v`, in one row, `m`."""
-
-    def __init__(self, p: CudaPrinter, group: Contraction) -> None:
-        self.p, self.stores, self.product = p, _stores_of_a_run(group), group.product
-        p.declare("b", "m", "v")
-        self.expressions = walk(expr for store in self.stores for expr in (store.value, *store.indices))
-        direct = (x for x in self.expressions if isinstance(x, Load) and not x.children)
-        self.runs = {f"vector{number}": run for number, run in enumerate(adjacent(direct))}
-        self.by_row = {name for name, run in self.runs.items() if "m" in run[0].variables}
-
-    def registers(self, lines: int) -> int:
-        """For what one run of columns fetches."""
-        words = {name: -(-len(run) * run[0].dtype.itemsize // 4) for name, run in self.runs.items()}
-        return max(sum(count * (lines if name in self.by_row else 1) for name, count in words.items()), 1)
-
-    def sections(self) -> dict[str, str]:
-        p = self.p
-        fields = (
-            f"    Vector<{TYPES[run[0].dtype]}, {len(run)}> {name}{'[LINES]' * (name in self.by_row)};"
-            for name, run in self.runs.items()
-        )
-        return {
-            "fetched": "\n".join(fields),
-            "fetch_columns": p.section(3, lambda: self._fetch(by_row=False)),
-            "fetch_rows": p.section(4, lambda: self._fetch(by_row=True)),
-            "epilogue": p.section(4, self._finish),
-            "report": p.section(1, lambda: p.report_faults(self.expressions)),
-        }
-
-    def _field(self, name: str) -> str:
-        return f"found.{name}{'[line]' * (name in self.by_row)}"
-
-    def _fetch(self, by_row: bool) -> None:
-        for name, run in self.runs.items():
-            if (name in self.by_row) == by_row:
-                self.p.line(f"{self._field(name)} = {self.p.load(run)};")
-
-    def _finish(self) -> None:
-        for name, run in self.runs.items():
-            for place, load in enumerate(run):
-                self.p.provide(load, f"{self._field(name)}.at[{place}]")
-        for place in range(_RUN):
-            self.p.provide(_sum(self.product, place), f"sum[{place}]")
-        for stores in adjacent(self.stores):
-            self.p.store(stores)
-
-
-def _sum(dtype: DType, place: int) -> Expr:
-    return Tile(dtype, (), f"sum{place}")
-
-
 @lru_cache(maxsize=64)
 def _stores_of_a_run(group: Contraction) -> Sequence[Store]:
-    stores = []
+    stores, dtype = [], group.product
     column, count = ("j", _RUN // 2) if group.paired else ("n", _RUN)
     for place in range(count):
         sums = {"even": 2 * place, "odd": 2 * place + 1} if group.paired else {"acc": place}
-        tiles: dict[Expr, Expr] = {Tile(group.product, (), name): _sum(group.product, at) for name, at in sums.items()}
+        tiles: dict[Expr, Expr] = {Tile(dtype, (), name): sum_at(dtype, at) for name, at in sums.items()}
         rewriter = Rewriter({column: count * variable("v", group.n // _RUN) + place}, tiles.get)
         stores += [store.rewritten(rewriter) for store in group.stores]
     return stores

@@ -10,9 +10,10 @@ from hotroute.compiler.codegen import shortcuts
 from hotroute.compiler.codegen.printer import Printer, Role
 from hotroute.compiler.codegen.tactic import Candidate
 from hotroute.compiler.ir import scalar
-from hotroute.compiler.ir.groups import Store
+from hotroute.compiler.ir.groups import Group, Store
 from hotroute.compiler.ir.pointwise import CHECKS
 from hotroute.compiler.ir.scalar import Conditions, Expr, Load, Lookup, in_registers, walk
+from hotroute.core.knobs import Route
 from hotroute.core.sizes import Operation, Size, always_le, is_multiple, terms
 from hotroute.core.tensors import BFLOAT16, BOOL, FLOAT8, FLOAT16, FLOAT32, INT8, INT32, INT64, DType
 from hotroute.plan.kernel import GeneratedCudaSource
@@ -71,21 +72,39 @@ def _formulas(expr: scalar.Apply) -> dict[str, str]:
 class CudaPrinter(Printer):
     """A skeleton is a template, and this prints the sections that fill it."""
 
+    def __init__(self, group: Group, route: Route) -> None:
+        super().__init__(group, route)
+        self._peaks: dict[str, str] = {}
+        """For each limit, the greatest magnitude so far in this scope that must lie within it."""
+
     def section(self, indent: int, write: Callable[[], object]) -> str:
         """The statements that `write` makes. They see nothing that another section computed."""
-        self._lines, self._indent, self._names = [], indent, self._names.new_child()
-        write()
-        self._names = self._names.parents
+        self._lines = []
+        with self._scope(indent):
+            write()
         return "\n".join(self._lines)
 
     @contextmanager
     def block(self, header: str = "") -> Iterator[None]:
-        """A scope, after which what it computed is forgotten."""
         self.line(f"{header}{{")
-        self._indent, self._names = self._indent + 1, self._names.new_child()
-        yield
-        self._indent, self._names = self._indent - 1, self._names.parents
+        with self._scope(self._indent + 1):
+            yield
         self.line("}")
+
+    @contextmanager
+    def _scope(self, indent: int) -> Iterator[None]:
+        """What it computed is forgotten after it."""
+        outer = self._indent, self._names, self._peaks
+        self._indent, self._names, self._peaks = indent, self._names.new_child(), {}
+        yield
+        self._compare_peaks()
+        self._indent, self._names, self._peaks = outer
+
+    def _compare_peaks(self) -> None:
+        """Once for each limit, since comparisons into one flag wait for each other far longer than maxima do."""
+        for limit, peak in self._peaks.items():
+            self.line(f"in_range &= {peak} <= {limit};")
+        self._peaks = {}
 
     def declare(self, *names: str) -> None:
         """Variables that the template defines, in the type of offsets."""
@@ -106,6 +125,7 @@ class CudaPrinter(Printer):
 
     def report_faults(self, expressions: Iterable[Expr]) -> None:
         """Sets the flags for what the template's `watch`, `in_range` and `in_bounds` have seen."""
+        self._compare_peaks()
         ops = {x.op for x in expressions if isinstance(x, scalar.Apply)}
         for op, failed in _FAILED.items():
             if op in ops:
@@ -203,7 +223,8 @@ class CudaPrinter(Printer):
                 return _converted(f"widen({self.value(source)})" if is_narrow else self.value(source), expr.dtype)
             case scalar.Apply(op="check_range"):
                 value, limit = map(self.value, expr.args)
-                self.line(f"in_range &= fabsf({value}) <= {limit};")
+                peak, size = self._peaks.get(limit), f"fabsf({value})"
+                self._peaks[limit] = self.named(f"larger({peak}, {size})") if peak else size
                 return value
             case scalar.Apply(op="check_index"):
                 value, limit = map(self.value, expr.args)
