@@ -9,7 +9,7 @@ from hotroute.compiler.fusion import fuse
 from hotroute.compiler.ir.few_rows import FUSE_LAYERS, FUSE_NORMS
 from hotroute.compiler.link.arena import REUSE
 from hotroute.compiler.link.streams import STREAMS
-from hotroute.compiler.numerics import layer_inputs, mix, planner
+from hotroute.compiler.numerics import layer_inputs, mix, planner, quantize
 from hotroute.compiler.numerics.precision import PRECISION
 from hotroute.compiler.numerics.weights import WEIGHTS
 from hotroute.compiler.passes import attention, layout, masks, rotary, siblings, splitting, upsampling
@@ -26,6 +26,7 @@ KNOBS = KnobSet(
         planner.CALIBRATION,
         mix.KEEP,
         mix.LOSS,
+        quantize.ROUND_RESIDUALS,
         FAST_MATH,
         attention.FUSE_ATTENTION,
         fuse.FUSE_EPILOGUES,

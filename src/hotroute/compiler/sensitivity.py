@@ -4,7 +4,7 @@ One build serves all layers. In a copy of the model, each layer has a wide twin,
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -44,7 +44,7 @@ _FLOPS_PER_BYTE = 250
 
 
 def effects(
-    model: Model, options: BuildOptions, route: Route, record: LayerRecord, tasks: Iterable[Task], runner: Runner
+    model: Model, options: BuildOptions, route: Route, record: LayerRecord, tasks: Sequence[Task], runner: Runner
 ) -> tuple[Effect, ...]:
     """`tasks` are the model's under `route` and `record`, with every layer in 8 bits that can be."""
     if not (gains := _gains(tasks, record.clips)):
@@ -90,10 +90,11 @@ def evaluated(graphs: Sequence[Graph], feed: Feed) -> Feed:
     return run_graph(graph, feed, sizes)
 
 
-def _gains(tasks: Iterable[Task], calibrated: Collection[str]) -> dict[tuple[str, ...], float]:
+def _gains(tasks: Sequence[Task], calibrated: Collection[str]) -> dict[tuple[str, ...], float]:
     """By the layers of each 8-bit launch: the time that it saves on a roofline, as the bytes moved in that time."""
     gains: dict[tuple[str, ...], float] = defaultdict(float)
     launches: dict[str, tuple[str, ...]] = {}
+    coding = {tensor: saved for task in tasks for tensor, saved in _saved_by_coding(task)}
     for task in tasks:
         group, names = task.group, [name for name in task.origins if name in calibrated]
         if isinstance(group, Contraction) and group.precision in LIMITS and names:
@@ -102,8 +103,18 @@ def _gains(tasks: Iterable[Task], calibrated: Collection[str]) -> dict[tuple[str
             saved = sum(typical(operand.size) for operand in read if operand.dtype.itemsize == 1)
             work = group.flops / _FLOPS_PER_BYTE
             launches |= dict.fromkeys(new := tuple(name for name in names if name not in launches), new)
-            gains[new or launches[names[0]]] += max(max(work, moved + saved) - max(work / 2, moved), 1)
+            upstream = sum(coding.pop(x, 0) for slot, x in enumerate(task.tensors) if slot not in group.written)
+            gains[new or launches[names[0]]] += max(max(work, moved + saved) - max(work / 2, moved) + upstream, 1)
     return gains
+
+
+def _saved_by_coding(task: Task) -> Iterator[tuple[object, int]]:
+    """For each tensor of codes that it makes, the bytes that it writes less. Beside a wide copy, they are more."""
+    written = {task.tensors[slot]: task.group.operands[slot] for slot in task.group.written}
+    wide = {operand.size for operand in written.values() if operand.dtype.itemsize > 1}
+    for tensor, operand in written.items():
+        if operand.dtype.itemsize == 1:
+            yield tensor, typical(operand.size) * (-1 if operand.size in wide else 1)
 
 
 def _switchable(model: Model, launches: Sequence[Sequence[str]]) -> Model:

@@ -26,7 +26,10 @@ def for_saving(plan: Plan, source: bool) -> Plan:
     if not plan.binaries and any(isinstance(step.call, Launch) for each in plan.all_programs for step in each.steps):
         raise Error("The simulator runs the model itself, so its plan cannot leave the source out")
     islands, weights = _island_weights(plan) if plan.islands else ({}, [])
-    return replace(plan, source=Source(b"", weights), extras={**plan.extras, **islands}, recipes=(), lean=True)
+    settings, extras = dict(plan.settings), {**plan.extras, **islands}
+    if isinstance(layers := settings.get("layers"), dict):
+        settings["layers"] = {key: value for key, value in layers.items() if key != "channels"}
+    return replace(plan, settings=settings, source=Source(b"", weights), extras=extras, recipes=(), lean=True)
 
 
 def _island_weights(plan: Plan) -> tuple[dict[str, bytes], list[Array]]:

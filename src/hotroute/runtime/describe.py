@@ -86,6 +86,9 @@ def _step(step: Step) -> dict[str, Any]:
 
 def _fingerprint(plan: Plan) -> str:
     digest = hashlib.sha256(json.dumps([encode(profile) for profile in plan.profiles]).encode())
+    if isinstance(layers := plan.settings.get("layers"), dict) and (clips := layers.get("clips")):
+        # Kernels load their 8-bit ranges, so routes that differ only in those have the same programs.
+        digest.update(json.dumps(clips, sort_keys=True).encode())
     for key in sorted(plan.binaries):
         digest.update(plan.binaries[key].cubin)
     return digest.hexdigest()[:24]

@@ -1,11 +1,17 @@
 """Scales found at run time, balanced and centred channels, and bias correction, against ONNX Runtime in float32."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import hotroute
 from hotroute.compiler.ir.evaluate import run_graph
+from hotroute.compiler.numerics import calibration
+from hotroute.compiler.numerics.coding import row_coding
 from hotroute.compiler.numerics.layer_record import LayerRecord
+from hotroute.model import Model
 from hotroute.plan.file import read_plan, write_plan
 from tests.compiler.models import CASES, Case, ints
 from tests.compiler.numerics.test_precision import build, cosine_loss, precisions
@@ -186,6 +192,84 @@ def test_a_layer_that_reads_one_token_is_not_held_to_the_others(normal):
     assert cosine_loss(build(case, "sim", "int8", inputs=case.feeds).run({"x": x}), case.expected({"x": x})) < 2e-4
 
 
+def correlated(normal, mixing, rows):
+    return normal(rows, len(mixing)) @ mixing + 0.2 * normal(rows, mixing.shape[1])
+
+
+def weights_error(case, precision, x):
+    """What the codes of a layer's weights lose on `x`, over what they would if each were the nearest."""
+    weight = numpy_helper.to_array(case.model.graph.initializer[0])
+    ((_, seen),) = calibration.layer_inputs(Model.open(case.model), case.feeds).values()
+    errors = []
+    for channels in (seen, replace(seen, common=b"")):
+        coding = row_coding(channels, [weight], precision, normalized=True)
+        codes, scales, bias = coding.weights(weight)
+        y = (x * coding.gains + coding.shifts).astype(np.float64) @ (codes.astype(np.float64) * scales) + bias
+        errors.append(np.square(y - x.astype(np.float64) @ weight).mean())
+    return errors[0] / errors[1]
+
+
+@pytest.mark.parametrize("precision", EIGHT_BITS)
+@pytest.mark.parametrize(("rows", "samples"), [(2000, 1), (5, 100), (1, 300)])
+def test_the_errors_of_weights_cancel_on_correlated_channels(rows, samples, precision, normal):
+    mixing = normal(12, 256) / 3
+    case = one_layer(normal(256, 48), [correlated(normal, mixing, rows) + 3 for _ in range(samples)])
+    assert weights_error(case, precision, correlated(normal, mixing, 500) + 3) < 0.25
+    assert weights_error(case, precision, normal(500, 256) + 3) < 1.5  # Inputs unlike the samples lose little more.
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20, 40, 100, 3000])
+def test_correlations_by_chance_cost_little(rows, normal):
+    case = one_layer(normal(128, 48), [normal(rows, 128) * (np.arange(128) != 7)])
+    assert weights_error(case, "int8", normal(500, 128)) < 1.2
+
+
+def test_a_plan_rounds_its_weights_the_same_way_without_its_samples(normal, tmp_path):
+    case = one_layer(normal(64, 32), [correlated(normal, normal(4, 64), 300)])
+    (engine := build(case, "sim", "int8", inputs=case.feeds)).save(path := tmp_path / "model.plan")
+    assert LayerRecord.from_json(read_plan(path).settings["layers"]).channels["MatMul_0"].loadings.any()
+    again = hotroute.rebuild(path, device="sim")
+    np.testing.assert_array_equal(again.run(case.feeds[0])["y"], engine.run(case.feeds[0])["y"])
+
+
+def residual_blocks(kind, normal):
+    block = {
+        "norm": "a{0} = LayerNormalization(s{0}, g, b)  p{0} = MatMul(a{0}, w)  s{1} = Add(p{0}, a{0})",
+        "conv": "a{0} = Relu(s{0})  p{0} = Conv<pads=[1, 1, 1, 1]>(a{0}, k)  s{1} = Add(p{0}, a{0})",
+    }[kind]
+    shape = [2, 64, 5, 64]
+    body = "  ".join(block.format(n, n + 1) for n in range(3))
+    constants = {"g": 1 + normal(64) / 4, "b": 2 * normal(64), "w": normal(64, 64) / 8, "k": normal(64, 64, 3, 3) / 24}
+    return Case(f"(float{shape} s0) => (float{shape} s3) {{ {body} }}", constants, [{"s0": normal(*shape)}])
+
+
+@pytest.mark.parametrize("kind", ["norm", "conv"])
+def test_a_residual_can_read_the_codes_that_a_layer_reads(kind, normal, device_name):
+    case, route = residual_blocks(kind, normal), "-precision.round_residuals=on"
+    wide, coded = (case.scheduled(f"-precision=int8 {each}", case.feeds)[1] for each in ("", route))
+
+    def stored(tasks):
+        return [task.group.operands[slot].dtype for task in tasks for slot in task.group.written]
+
+    assert len(coded) <= len(wide) and stored(coded).count(np.float16) <= stored(wide).count(np.float16) - 2
+    engine, (feed,) = build(case, device_name, "int8", route, inputs=case.feeds), case.feeds
+    assert cosine_loss(engine.run(feed), case.expected(feed)) < 5e-4
+
+
+def test_a_residual_that_is_stored_anyway_is_not_rounded(normal):
+    text = "(float[9, 64] x) => (float[9, 64] y, float[9, 64] a) { a = Tanh(x)  p = MatMul(a, w)  y = Add(p, a) }"
+    case = Case(text, {"w": normal(64, 64)}, [{"x": normal(9, 64)}])
+    routes = ("", "-precision.round_residuals=on")
+    assert len({build(case, "sim", "int8", each, inputs=case.feeds).describe()["fingerprint"] for each in routes}) == 1
+
+
+def test_routes_that_differ_only_in_their_ranges_are_different_programs(normal):
+    case = one_layer(normal(32, 16), [normal(3000, 32) ** 3], "h = Relu(x)  y = MatMul(h, w)")
+    routes = [f"-precision.scales=channel -precision.calibration={way}" for way in ("auto", "max", "percentile")]
+    auto, most, clipped = (build(case, "sim", "int8", r, inputs=case.feeds).describe()["fingerprint"] for r in routes)
+    assert auto == most != clipped
+
+
 def test_a_refit_keeps_one_scale_in_a_plan_that_has_no_channels(normal, tmp_path):
     case, path = one_layer(normal(32, 16), [normal(8, 32)]), tmp_path / "model.plan"
     build(case, "sim", "int8", "-precision.scales=tensor", inputs=case.feeds).save(path)
@@ -201,3 +285,8 @@ def test_a_refit_keeps_one_scale_in_a_plan_that_has_no_channels(normal, tmp_path
 def test_damaged_channels_are_refused(values):
     with pytest.raises(hotroute.Error, match=r"damaged.*channels\.up"):
         LayerRecord.from_json({"channels": {"up": {"values": values}}})
+
+
+def test_damaged_factors_are_refused():
+    with pytest.raises(hotroute.Error, match=r"damaged.*channels\.up"):
+        LayerRecord.from_json({"channels": {"up": {"values": "00" * 32, "common": "00" * 3}}})

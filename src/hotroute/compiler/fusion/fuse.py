@@ -21,6 +21,7 @@ from hotroute.compiler.ir.pointwise import CHECKS
 from hotroute.compiler.ir.scalar import variable
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import Shape, flatten, nesting, product, substitute, typical, unflatten
+from hotroute.core.tensors import INT8
 from hotroute.core.transcendentals import TRANSCENDENTALS
 
 FUSE_EPILOGUES = switch(
@@ -186,6 +187,8 @@ class _Fusion:
             node, ir.Stored
         ):
             return f"-{knob.name} is off"
+        if is_map(node, "cast") and isinstance(node.args[0], ir.Stored) and node.args[0].dtype == INT8:
+            return "its codes are stored anyway, and take less room than what they stand for"
         feeding = [arg for arg in node.args if self.latest[arg] == cluster.ordinal]
         inside = {None if isinstance(arg, ir.Concat) else cluster.members.get(arg) for arg in feeding}
         if isinstance(node, ir.Concat) and (not cluster.lanes or any(arg not in cluster.members for arg in node.args)):

@@ -20,15 +20,23 @@ class Channels:
     """Little-endian float32: all the means, then the standard deviations, the least values and the greatest."""
     of_image: bool = False
     """The layer is a convolution, and this is of the whole image under its windows."""
+    common: bytes = field(default=b"", repr=False)
+    """For each channel in turn, its correlation with each of some common factors, as int8 in 127ths."""
 
     @staticmethod
-    def of(mean: Array, deviation: Array, low: Array, high: Array, of_image: bool) -> Channels:
-        return Channels(np.array([mean, deviation, low, high], "<f4").tobytes(), of_image)
+    def of(mean: Array, deviation: Array, low: Array, high: Array, of_image: bool, loadings: Array | None) -> Channels:
+        common = b"" if loadings is None else np.rint(127 * loadings).astype(np.int8).tobytes()
+        return Channels(np.array([mean, deviation, low, high], "<f4").tobytes(), of_image, common)
 
     @property
     def table(self) -> Array:
         """`[4, channels]`, in the order of `values`."""
         return np.frombuffer(self.values, "<f4").reshape(4, -1)
+
+    @property
+    def loadings(self) -> Array:
+        """`[channels, factors]`, of which there may be none."""
+        return np.frombuffer(self.common, np.int8).reshape(self.count, -1) / 127
 
     @property
     def count(self) -> int:

@@ -12,6 +12,7 @@ from hotroute.core.tensors import FLOAT32, Array, Feed
 from hotroute.model import Model
 from hotroute.model.ort import collector
 from hotroute.model.ort.dataflow import data_dependent
+from hotroute.model.quantization.compensation import CommonFactors
 from hotroute.model.quantization.statistics import METHODS, ChannelMoments, Distribution, Histogram
 from hotroute.model.wiring import named_nodes
 
@@ -60,9 +61,11 @@ class _ChannelStatistics(ChannelMoments):
         super().__init__(axis)
         self._low: Array = np.array(np.inf)
         self._high: Array = np.array(-np.inf)
+        self._common = CommonFactors(axis)
 
     def add(self, values: Array) -> None:
         super().add(values)
+        self._common.add(values)
         others = tuple(axis for axis in range(values.ndim) if axis != self._axis % values.ndim)
         self._low = np.minimum(self._low, values.min(others, initial=np.inf))
         self._high = np.maximum(self._high, values.max(others, initial=-np.inf))
@@ -70,7 +73,7 @@ class _ChannelStatistics(ChannelMoments):
     def channels(self) -> Channels | None:
         if not self.rows:
             return None
-        found = Channels.of(self.mean, self.deviation, self._low, self._high, of_image=self._axis == 1)
+        found = Channels.of(self.mean, self.deviation, self._low, self._high, self._axis == 1, self._common.loadings())
         return found if np.isfinite(found.table).all() else None
 
 

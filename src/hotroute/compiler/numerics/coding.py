@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from hotroute.compiler.ir.annotations import Channels
 from hotroute.core.tensors import FLOAT8, FLOAT32, FLOAT64, INT8, Array
 from hotroute.model.quantization import rounding
 from hotroute.model.quantization.balancing import Balance, balance, bias_correction, centre_of, peak_factors
+from hotroute.model.quantization.compensation import compensated
 from hotroute.model.quantization.statistics import LIMITS
 
 CODE_TYPES = {"fp8": FLOAT8, "int8": INT8}
@@ -26,6 +28,7 @@ class Coding:
     """An input `x` is rounded as `(x - centre) / factors`, which the samples kept within the codes' range."""
 
     precision: str
+    seen: Channels
     balance: Balance
     mean: Array
     """The input at which the layer's result is to have no error from its weights."""
@@ -43,8 +46,17 @@ class Coding:
         taps = len(weight) // len(self.mean)
         spread = Balance(np.tile(self.balance.centre, taps), np.tile(self.balance.factors, taps))
         weight = weight.astype(FLOAT32, copy=False)
-        codes, scales = quantized_weights(spread.folded(weight), self.precision)
+        scales = _column_scales(folded := spread.folded(weight), self.precision)
+        codes = self._rounded((folded / scales).reshape(taps, len(self.mean), -1)).reshape(weight.shape)
         return codes, scales, bias_correction(np.tile(self.mean, taps), weight, codes.astype(FLOAT32) * scales, spread)
+
+    def _rounded(self, taps: Array) -> Array:
+        """The channels of each tap make up for each other's errors."""
+        if not self.seen.common:
+            return rounded(taps, self.precision)
+        deviation, nearest = self.seen.table[1] / self.balance.factors, partial(rounded, precision=self.precision)
+        codes = compensated(np.concatenate(taps, axis=1), deviation, self.seen.loadings, nearest)
+        return np.stack(np.split(codes, len(taps), axis=1))
 
 
 def row_coding(seen: Channels, weights: Sequence[Array], precision: str, normalized: bool) -> Coding:
@@ -54,7 +66,7 @@ def row_coding(seen: Channels, weights: Sequence[Array], precision: str, normali
     """
     mean, deviation, *_ = seen.table
     found = balance(mean, deviation, _by_channel(weights, seen))
-    return Coding(precision, found, mean if normalized else found.centre)
+    return Coding(precision, seen, found, mean if normalized else found.centre)
 
 
 def fixed_coding(
@@ -75,7 +87,7 @@ def fixed_coding(
         step = (most - least) / 254
         zero = np.ceil(-least / step) - 128
     factors = rounding.usable((factors * (step or clip / LIMITS[precision]) * _SPAN[precision]).astype(FLOAT32))
-    return Coding(precision, Balance(centre - zero * factors.astype(FLOAT64), factors), mean)
+    return Coding(precision, seen, Balance(centre - zero * factors.astype(FLOAT64), factors), mean)
 
 
 def fault_level(precision: str) -> float:
@@ -85,9 +97,13 @@ def fault_level(precision: str) -> float:
 
 def quantized_weights(weight: Array, precision: str) -> tuple[Array, Array]:
     """Codes, and a scale for each column."""
-    most = LIMITS[precision]
-    scales = rounding.usable((np.maximum(weight.max(0), -weight.min(0)).astype(FLOAT32) / most).astype(FLOAT32))
+    scales = _column_scales(weight, precision)
     return rounded(weight / scales, precision), scales
+
+
+def _column_scales(weight: Array, precision: str) -> Array:
+    peaks = np.maximum(weight.max(0), -weight.min(0)).astype(FLOAT32)
+    return rounding.usable((peaks / LIMITS[precision]).astype(FLOAT32))
 
 
 def rounded(values: Array, precision: str) -> Array:

@@ -52,6 +52,8 @@ class LayerRecord:
             for name, seen in record.channels.items():
                 if not seen.values or len(seen.values) % 16 or not np.isfinite(seen.table).all():
                     raise Malformed(f"settings.layers.channels.{name} is not a table of finite numbers")
+                if len(seen.common) % seen.count:
+                    raise Malformed(f"settings.layers.channels.{name} lacks the factors of some channels")
             if not all(x.loss >= 0 and 0 < x.gain <= 1 for each in record.effects.values() for x in each):
                 raise Malformed("settings.layers.effects has a loss or a gain that is out of range")
         except Malformed as error:

@@ -62,10 +62,10 @@ class PrecisionPlanner:
     def space(self, base: Route) -> dict[str, Sequence[bool | int | str]]:
         """The precisions that can be built, and at 8 bits the knobs that win accuracy back."""
         space: dict[str, Sequence[Any]] = {PRECISION.name: [p for p in PRECISION.values if p in self._offered]}
-        if base[PRECISION] in LIMITS and self._options.inputs:
-            space[KEEP.name] = [count for count in KEEP.values if count < len(self._seen)]
         if base[PRECISION] == "int8" and self._options.inputs:
             space[CALIBRATION.name] = CALIBRATION.values
+        if base[PRECISION] in LIMITS and self._options.inputs:
+            space[KEEP.name] = [count for count in KEEP.values if count < len(self._seen)]
         return space
 
     def policy(self, route: Route) -> PrecisionPolicy:

@@ -4,7 +4,7 @@ The input is scaled and rounded by whichever kernel makes it, and the weights wh
 for each output column. The product is scaled back in the epilogue.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -31,10 +31,16 @@ from hotroute.compiler.numerics.layer_inputs import (
 )
 from hotroute.compiler.numerics.precision import precision_of
 from hotroute.compiler.numerics.rounding import Analysis
-from hotroute.core.knobs import Route
+from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import typical
 from hotroute.core.tensors import FLOAT8, FLOAT32, INT8, Array, DType, is_float
 from hotroute.model.quantization.statistics import LIMITS
+
+ROUND_RESIDUALS = switch(
+    "precision.round_residuals",
+    False,
+    "At int8, a residual sum reads the codes that a layer reads, so that no 16-bit copy of them is stored.",
+)
 
 _CODES = (FLOAT8, INT8, np.dtype(np.uint8))
 _SMALLEST_PEAK = 2.0**-118
@@ -75,6 +81,12 @@ def quantize(graph: Graph, route: Route) -> Graph:
     balanced = layer_inputs(graph, calibrated, route[SCALES])
     inputs: dict[object, _Coded] = {}
     products: dict[Node, _Product] = {}
+    residuals = _residuals(graph, balanced.values()) if balanced and route[ROUND_RESIDUALS] else {}
+
+    def coded(source: Node, found: LayerInput) -> _Coded:
+        if found not in inputs:
+            inputs[found] = _by_row(source, found) if found.by_row else _by_channel(source, found)
+        return inputs[found]
 
     def operands(layer: Node, original: Node) -> tuple[_Coded, list[Node], Array, Array, Array | None]:
         """The input's codes and the views that the layer reads them by; the weights' codes and scales; a bias."""
@@ -85,9 +97,7 @@ def quantize(graph: Graph, route: Route) -> Graph:
             source, views = x, []
             for _ in views_between(original.args[0], found.source):
                 source, views = source.args[0], [source, *views]
-            if found not in inputs:
-                inputs[found] = _by_row(source, found) if found.by_row else _by_channel(source, found)
-            return inputs[found], views, *found.coding.weights(weight_of(layer))
+            return coded(source, found), views, *found.coding.weights(weight_of(layer))
         asked = graph.annotations[original]
         if (key := (source, calibrated[original], asked.clip, asked.limit)) not in inputs:
             inputs[key] = _by_tensor(*key, original)
@@ -97,6 +107,9 @@ def quantize(graph: Graph, route: Route) -> Graph:
         if original in given or original in calibrated:
             products[original] = _multiplied(node, *operands(node, original))
             return products[original].result(node.dtype)
+        if is_map(node, "add") and not residuals.keys().isdisjoint(original.args):
+            terms = zip(node.args, map(residuals.get, original.args), strict=True)
+            return ops.apply("add", *(_decoded(coded(x, found), found, x.dtype) if found else x for x, found in terms))
         layer = next((arg for arg in original.args if arg in products), None)
         if layer is None:
             return None
@@ -126,6 +139,29 @@ def calibrated_layers(graph: Graph, route: Route, layers: dict[Node, str]) -> di
         for layer, precision in layers.items()
         if graph.annotations.get(layer, Annotation()).clip and analysis().dot(layer) != "fp32"
     }
+
+
+def _residuals(graph: Graph, inputs: Iterable[LayerInput]) -> dict[Node, LayerInput]:
+    """By tensor, the int8 inputs that nothing reads but their layers and sums."""
+
+    def only_feeds(node: Node | None, layers: Sequence[Node]) -> bool:
+        return node in layers or (isinstance(node, VIEWS) and all(only_feeds(x, layers) for x in graph.users[node]))
+
+    return {
+        found.source: found
+        for found in set(inputs)
+        if found.precision == "int8" and found.source.shape[-1] == len(found.coding.mean)
+        if all((x and is_map(x, "add")) or only_feeds(x, found.layers) for x in graph.users[found.source])
+    }
+
+
+def _decoded(coded: _Coded, found: LayerInput, dtype: DType) -> Node:
+    value = ops.cast(coded.codes, FLOAT32)
+    if coded.peaks:
+        value = ops.apply("mul", value, coded.peaks)
+    balance = found.coding.balance
+    value = ops.apply("mul", value, _loaded(balance.factors * coded.scale))
+    return ops.cast(ops.apply("add", value, _loaded(balance.centre)), dtype)
 
 
 def _multiplied(

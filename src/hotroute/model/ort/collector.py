@@ -18,6 +18,8 @@ from hotroute.model.quantization.statistics import Statistic
 
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceSum")
 """These run in every opset, as `Abs` and `Cast` do not. Only the sum is sure to show a NaN."""
+_SIDE_BY_SIDE = 4
+"""Samples. ONNX Runtime gives one thread to a reduction over all axes."""
 
 
 def collect(
@@ -54,7 +56,9 @@ def peaks(model: Model, feeds: Sequence[Feed], tensors: Iterable[str]) -> dict[s
         tensor: [helper.make_node(kind, [tensor], [f"{probe}/{kind}"], keepdims=0) for kind in _REDUCTIONS]
         for tensor, probe in probes.items()
     }
-    for values in map(_probed(model, reductions), feeds):
+    with ThreadPoolExecutor(min(usable_threads(), _SIDE_BY_SIDE)) as threads:
+        reduced = list(threads.map(_probed(model, reductions), feeds))
+    for values in reduced:
         for tensor, probe in probes.items():
             low, high, total = (float(values[f"{probe}/{kind}"]) for kind in _REDUCTIONS)
             found[tensor] = math.inf if math.isnan(total) else max(found[tensor], -low, high)

@@ -17,8 +17,10 @@ _FLOOR = 0.25
 """No channel counts as smaller than this share of the median: one that the samples left idle may not stay so."""
 _PEAK_FLOOR = 2.0
 """Only peaks this far above the median are evened out. The lower ones of a few samples differ mostly by chance."""
-_STRENGTH = 0.7
-"""SmoothQuant's migration strength. A fixed range is coarser than the weights' scales, so they take over half."""
+_STRENGTH = 0.8
+"""SmoothQuant's migration strength. Weights take most, since their errors can be made to cancel. Nearer to 1, a quiet
+channel has too little room for inputs that the samples did not show.
+"""
 
 
 @dataclass(frozen=True, eq=False)
