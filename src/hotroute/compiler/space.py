@@ -9,9 +9,10 @@ from hotroute.compiler.autotune.timed import BUDGET, PER_KERNEL
 from hotroute.compiler.codegen import writer
 from hotroute.compiler.codegen.tactics import TRAITS, tactics
 from hotroute.compiler.fusion.lower import Task
-from hotroute.compiler.ir.nodes import Graph
+from hotroute.compiler.ir.nodes import Const, Graph, Matmul
 from hotroute.compiler.ir.target import Target
 from hotroute.compiler.link.streams import STREAMS
+from hotroute.compiler.numerics import quantize
 from hotroute.compiler.numerics.weights import WEIGHTS, is_packable
 from hotroute.compiler.passes import layout, masks, rotary, siblings, splitting, upsampling
 from hotroute.compiler.pipeline import Observer, Pass, schedule
@@ -19,6 +20,7 @@ from hotroute.core.knobs import Knob, Route
 from hotroute.core.sizes import product, typical
 
 _SOMETIMES_SLOWER: dict[Pass, Knob[Any]] = {
+    quantize.quantize: quantize.ROUND_RESIDUALS,
     splitting.split_into_norms: splitting.SPLIT_INTO_NORM,
     masks.skip_hidden_keys: masks.SKIP_HIDDEN,
     siblings.interleave_gates: siblings.FUSE_GATES,
@@ -54,24 +56,35 @@ class _Alternatives(Observer):
 def promising(graph: Graph, base: Route, target: Target, timed: bool) -> Mapping[str, Sequence[bool | int | str]]:
     """Knobs that change this model's program, most promising first."""
     final, tasks = schedule(graph, base, alternatives := _Alternatives())
-    space = alternatives.space
-    if any(is_packable(node) and typical(product(node.shape[:-1])) <= _BOUND_BY_WEIGHTS for node in final.nodes):
-        space = {WEIGHTS.name: [kind for kind in WEIGHTS.values if kind != "fp8" or target.has_fp8], **space}
-    groups = {task.group for task in tasks}
-    present = {knob for group in groups for tactic in tactics(group, target, base) for knob in tactic.traits}
-    # These routes reuse the kernels that are already compiled, and the launch knobs after them do not.
+    passes = alternatives.space
+    space = {name: passes.pop(name) for name in passes.keys() & {quantize.ROUND_RESIDUALS.name}}
+    if _is_bound_by_weights(final):
+        space[WEIGHTS.name] = [kind for kind in WEIGHTS.values if kind != "fp8" or target.has_fp8]
     if any(_are_independent(*pair) for pair in pairwise(tasks)):
         space[STREAMS.name] = [1, 2, 4]
     if timed:
-        space[BUDGET.name] = [value for value in BUDGET.values if value >= base[BUDGET]]
         space[PER_KERNEL.name] = [False, True]
+        space[BUDGET.name] = [value for value in BUDGET.values if value >= base[BUDGET]]
+    space |= passes
+    if timed:
         space[ptxas.SEARCH.name] = [False, True]
-    space |= {knob.name: knob.values for knob in TRAITS if knob in present}
+    groups = {task.group for task in tasks}
+    present = {knob for group in groups for tactic in tactics(group, target, base) for knob in tactic.traits}
+    # Timing has already given a feature to each kernel that it suits, but has not seen the whole model without it.
+    space |= {knob.name: (knob.default, "off") if timed else knob.values for knob in TRAITS if knob in present}
     if target.hopper:
         space |= {
             knob.name: knob.values for knob in (writer.RELEASE, writer.PREFETCH, writer.PRELOAD, writer.DEPENDENT)
         }
     return space
+
+
+def _is_bound_by_weights(graph: Graph) -> bool:
+    """Whether most of its weights could be packed, and are read for only a few rows."""
+    layers = [node for node in graph.nodes if isinstance(node, Matmul) and isinstance(node.args[1], Const)]
+    bound = [node for node in layers if is_packable(node) and typical(product(node.shape[:-1])) <= _BOUND_BY_WEIGHTS]
+    light, every = (sum(typical(node.args[1].size) for node in nodes) for nodes in (bound, layers))
+    return 2 * light > every
 
 
 def _are_independent(first: Task, second: Task) -> bool:

@@ -50,6 +50,9 @@ class World:
     """The machine's speed takes a random step of this size at each timing."""
     luck: float = 0.0
     """Each build is faster or slower by about this much for as long as it lives."""
+    throttles: dict = field(default_factory=dict)
+    """What a `-knob=value` multiplies every engine's time by, once it has run for a tenth of a second."""
+    heat: float = 1.0
     build_seconds: float = 1.0
     seed: int = 0
     identity: str = "one"
@@ -165,7 +168,9 @@ class FakeEngine:
         world = self.world
         speed = math.prod([world.speeds.get(term, 1) for term in self.terms]) * (1 if self.fault == "none" else 0.1)
         world.pace *= world.rng.lognormvariate(0, world.wander) if world.wander else 1
-        speed *= self.luck * world.pace
+        speed *= self.luck * world.pace * world.heat
+        if runs * speed > 100:
+            world.heat = math.prod(world.throttles.get(term, 1) for term in self.terms)
         milliseconds = speed * world.rng.lognormvariate(0, world.noise) * (1 + world.drift * world.now)
         world.now += runs * milliseconds / 1000
         world.timings.append(str(self.route))
@@ -198,10 +203,10 @@ class InProcess:
         self._held = None
 
 
-def tune(world, observer=None, isolated=False, selector=None, **arguments):
+def tune(world, observer=None, isolated=False, selector=None, device="fake", **arguments):
     """The result's engine is what the fake engine saved, as a dict."""
     worker, clock = (Subprocess, time.monotonic) if isolated or selector else (InProcess, lambda: world.now)
-    driver = Driver(request := EngineRequest(device="fake", **arguments), observer, clock)
+    driver = Driver(request := EngineRequest(device=device, **arguments), observer, clock)
     return driver.run(
         EngineSubject(driver, world, request, lambda path: json.loads(Path(path).read_text()), worker, selector)
     )

@@ -171,6 +171,28 @@ def test_the_fewest_layers_to_keep_wide_are_found_by_bisection(passes_at, slow_a
     assert result.route == ("-precision=fp32" if slow_at == 2 else f"-precision=fp16 -precision.keep={passes_at}")
 
 
+def test_on_a_gpu_each_precision_is_timed_at_the_clock_that_its_own_power_allows():
+    world = World({"-precision=fp16": 0.5}, throttles={"-precision=fp32": 1.2})
+    result = tune(world, device="cuda:0", space="-precision=[fp32|fp16]")
+    assert (result.default_time_ms, result.time_ms, result.speedup) == pytest.approx((1.2, 0.5, 2.4))
+
+
+def test_a_small_gain_is_built_upon():
+    result = tune(World({"-a=off": 0.993, "-b=0": 0.993}), precision="fp32", trials=4)
+    assert result.route == "-precision=fp32 -a=off -b=0"
+
+
+def test_a_lossy_precision_is_not_rescued_if_another_is_as_fast_and_loses_far_less():
+    class Layered(World):
+        def space(self, base):
+            kept = {"precision.keep": (0, 1)} if base.settings.get("precision", "fp32") != "fp32" else {}
+            return {"precision": ("fp32", "tf32", "fp16"), **kept}
+
+    speeds, errors = {"-precision=fp16": 0.5, "-precision=tf32": 0.5}, {"-precision=fp16": 1e5, "-precision=tf32": 1e6}
+    tried = routes(tune(Layered(speeds, errors=errors | {"-precision.keep=1": 1e-5})))
+    assert [route for route in tried if "keep" in route] == ["-precision=fp16 -precision.keep=1"]
+
+
 def test_listed_precisions_are_searched_and_compared_with_the_first():
     result = tune(World(SPEEDS), precision="tf32, FP16")
     assert routes(result)[:2] == ["-precision=tf32", "-precision=fp16"] and "fp32" not in " ".join(routes(result))

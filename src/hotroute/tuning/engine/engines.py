@@ -85,10 +85,11 @@ class Engines:
         """The outputs for inputs other than the samples."""
         return self._execute("probe", route, feeds) if feeds else []
 
-    def time(self, route: str) -> float:
+    def time(self, route: str, settled: bool = False) -> float:
         start = self._clock()
-        milliseconds: float = self._execute("time", route)
-        self._block_seconds[route] = self._clock() - start
+        milliseconds: float = self._execute("time", route, settled)
+        if not settled:
+            self._block_seconds[route] = self._clock() - start
         return milliseconds
 
     def save(self, route: str, gate: Gate, path: str) -> None:

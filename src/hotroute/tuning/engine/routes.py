@@ -20,6 +20,8 @@ _OUTDONE_BY_FP16 = ("tf32", "bf16")
 _CPU_INT8_KNOBS = ("ranges", "keep_sensitive", "per_channel", "reduce_range", "balance")
 _KEPT_WIDE = ("precision.keep", "keep_sensitive")
 """Counts of layers. A higher one adds time and takes away loss, so they are searched by bisection."""
+_LOSSIER, _NO_FASTER = "precision.round_residuals", "precision.calibration"
+"""The first cannot save a route that loses too much, and the second cannot speed up one that passes."""
 _TIE = 1.02
 """Of precisions that are this close in speed, the more accurate is searched, and may alone win."""
 
@@ -27,6 +29,10 @@ _TIE = 1.02
 def precision_of(config: Config) -> Config:
     """The knobs that say what is rounded, and to what."""
     return {name: value for name, value in config.items() if name.startswith(PRECISION) or name in _CPU_INT8_KNOBS}
+
+
+def differ_in_precision(configs: Iterable[Config]) -> bool:
+    return len({frozenset(precision_of(config).items()) for config in configs}) > 1
 
 
 def is_narrow(config: Config) -> bool:
@@ -118,14 +124,14 @@ class Routes:
             yield spaces[0], "fast"
         for best in ranked(tried())[:1]:
             # A precision that is faster but too lossy may be saved by one of the knobs that only it has.
-            common = [axis.name for axis in self.above(best.config).axes]
-            for trial in tried():
-                if trial.status is Status.INACCURATE and (trial.value or math.inf) < (best.value or 0):
-                    spaces.append(self.above(trial.config, common, trials))
-                    yield spaces[-1], "fast"
+            common = [_LOSSIER, *(axis.name for axis in self.above(best.config).axes)]
+            lossy = [t for t in tried() if t.status is Status.INACCURATE and (t.value or math.inf) < (best.value or 0)]
+            for trial in (trial for trial in lossy if not any(_outdoes(other, trial) for other in lossy)):
+                spaces.append(self.above(trial.config, common, trials))
+                yield spaces[-1], "fast"
         passed = ranked(tried())
         base = _most_accurate_of_the_fastest(passed).config if passed else self.default
-        yield self.above(base, trials=trials), "auto"
+        yield self.above(base, [_NO_FASTER], trials), "auto"
 
     def hints(self, trials: Iterable[Trial]) -> list[Config]:
         """The best routes of another sweep, less those that this one's knobs or fixed choices rule out."""
@@ -152,6 +158,11 @@ class Routes:
     def _axes(self, suggested: Mapping[str, Sequence[Any]]) -> list[Axis]:
         axes = (Axis(name, tuple(values), self._knobs[name].default) for name, values in suggested.items())
         return [Axis(axis.name, axis.choices, axis.default, implied=True) for axis in axes]
+
+
+def _outdoes(one: Trial, other: Trial) -> bool:
+    """Whether it is about as fast, at under half the loss."""
+    return (one.value or 0) <= _TIE * (other.value or 0) and 2 * (one.loss or math.inf) < (other.loss or 0)
 
 
 def _can_win(trials: Sequence[Trial], config: Config) -> bool:

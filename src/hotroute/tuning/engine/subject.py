@@ -17,7 +17,7 @@ from hotroute.tuning.engine.engines import Engines
 from hotroute.tuning.engine.pool import LocalPool, WorkerPool
 from hotroute.tuning.engine.request import EngineRequest
 from hotroute.tuning.engine.result import Baseline, TuneResult
-from hotroute.tuning.engine.routes import PRECISION, Routes, precision_of, worth_their_loss
+from hotroute.tuning.engine.routes import PRECISION, Routes, differ_in_precision, precision_of, worth_their_loss
 from hotroute.tuning.engine.summary import why_nothing_passed
 from hotroute.tuning.engine.trials import EngineTrials
 from hotroute.tuning.engine.worker import EngineWorker, Tunable
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 _LOADING_SECONDS = 5.0
 """Kept back for saving the winner and loading it."""
 _FINAL_SECONDS = 30.0
+_SETTLED_FINAL_SECONDS = 12.0
+"""Its timings are long, so that a few suffice."""
 _FINAL_SHARE = 0.25
 _FINAL_ENGINES = 4
 _QUICK_REFERENCES_SECONDS = 1.0
@@ -59,6 +61,7 @@ class EngineSubject:
         caveat: str | None = None,
     ) -> None:
         self._driver, self._model, self._request, self._load, self._caveat = driver, model, request, load, caveat
+        self._on_gpu = request.device.startswith("cuda")
         self._pool: WorkerPool
         worker = partial(EngineWorker, model, clock=driver.clock)
         if selector is None:
@@ -103,7 +106,8 @@ class EngineSubject:
         driver.progress("opening the model", 1, 1)
 
         save_all = None if request.save_all is None else os.fspath(request.save_all)
-        self._trials_on = cache(lambda engines: EngineTrials(driver, engines, self._routes, self._gate, save_all))
+        judge = partial(EngineTrials, routes=self._routes, gate=self._gate, save_all=save_all, on_gpu=self._on_gpu)
+        self._trials_on = cache(lambda engines: judge(driver, engines))
 
         def evaluate(engines: Engines, index: int, config: Config) -> Trial | None:
             # The first trial runs to its end whatever the budget, since there is no answer without it.
@@ -197,13 +201,18 @@ class EngineSubject:
 
         entered = [best[0].config, *affordable([trial.config for trial in best[1:]])]
         best = [trial for trial in best if trial.config in entered]
-        fastest = final.race([trial for trial in best if final.enter(trial.config) != routes.default] or best)
+        racing = [trial for trial in best if final.enter(trial.config) != routes.default] or best
+        if self._on_gpu and differ_in_precision([routes.default, *entered]):
+            final.most_seconds = _SETTLED_FINAL_SECONDS
+        self._trials_on(engines).compare(trial.config for trial in racing)
+        fastest = final.race(racing)
         others = []
         if routes.baseline is not None:
             # A resumed sweep holds no engines, and must still give the figure that it leads with.
             tried = any(trial.config == routes.baseline for trial in self._driver.trials)
             others = [routes.baseline] if tried else affordable([routes.baseline])
             others += affordable([routes.bare(fastest), routes.bare(routes.default)]) if others else []
+        self._trials_on(engines).compare([routes.default, fastest, *others])
         return Finalists([{**routes.default, **precision_of(fastest)}, fastest], others)
 
     def _baseline(self, decision: Decision) -> Baseline | None:
@@ -243,7 +252,9 @@ class EngineSubject:
 
     def _final_seconds(self, engines: Engines) -> float:
         one_round = _FINAL_ENGINES * engines.block_seconds
-        wanted = min((RACE_ROUNDS + PROOF_ROUNDS) * one_round, _FINAL_SECONDS, _FINAL_SHARE * self._driver.budget)
+        settled = self._on_gpu and differ_in_precision(trial.config for trial in self._driver.trials)
+        wanted = _SETTLED_FINAL_SECONDS if settled else min((RACE_ROUNDS + PROOF_ROUNDS) * one_round, _FINAL_SECONDS)
+        wanted = min(wanted, _FINAL_SHARE * self._driver.budget)
         return max(wanted, (FEWEST_PAIRS + 2) * one_round) + 2 * engines.check_seconds
 
     def _build_default(self, engines: Engines) -> None:

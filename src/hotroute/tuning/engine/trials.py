@@ -1,13 +1,13 @@
 """Runs a model's trials on one worker, and decides which engines that worker keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hotroute.core.accuracy.gate import Verdict
 from hotroute.tuning.driver import Driver
 from hotroute.tuning.engine.accuracy import Refusal, RouteGate
 from hotroute.tuning.engine.engines import Engines, OutOfTime
-from hotroute.tuning.engine.routes import PRECISION, Routes, is_narrow, precision_of
+from hotroute.tuning.engine.routes import PRECISION, Routes, differ_in_precision, is_narrow, precision_of
 from hotroute.tuning.evaluator import BuiltRoute, Evaluator
 from hotroute.tuning.final import finalists
 from hotroute.tuning.trial import Config, Status, Trial, ranked, route_text
@@ -21,9 +21,12 @@ _REFUSED = "refused"
 class EngineTrials(Evaluator):
     timing_seconds, fewest_rounds, times_inaccurate = 2.0, 2, True
 
-    def __init__(self, driver: Driver, engines: Engines, routes: Routes, gate: RouteGate, save_all: str | None) -> None:
+    def __init__(
+        self, driver: Driver, engines: Engines, routes: Routes, gate: RouteGate, save_all: str | None, on_gpu: bool
+    ) -> None:
         super().__init__(driver.rng, driver.clock)
         self._driver, self._engines, self._routes, self._gate, self._save_all = driver, engines, routes, gate, save_all
+        self._on_gpu, self._settled = on_gpu, False
         self._lost_anchors: set[str] = set()
         self._refused: dict[str, str] = {}
         self._earlier: Sequence[Trial] = ()
@@ -47,13 +50,22 @@ class EngineTrials(Evaluator):
         return verdict
 
     def time(self, config: Config) -> float:
-        return self._engines.time(route_text(config))
+        return self._engines.time(route_text(config), self._settled)
+
+    def compare(self, configs: Iterable[Config]) -> None:
+        """Says which routes are timed next, which decides whether each timing waits for the clock to settle.
+
+        Precisions differ in the power that they draw, and so in the clock that a busy GPU holds. Short turns would
+        share one clock among them.
+        """
+        self._settled = self._on_gpu and differ_in_precision(configs)
 
     def evaluate(self, index: int, config: Config) -> Trial | None:
         """None if the budget ran out first."""
         earlier = self._earlier = self._driver.trials.copy()
         try:
             anchor = self._prepare(config, earlier)
+            self.compare([config, anchor.config] if anchor else [config])
             start = self.clock()
             trial = self.attempt(self._saved(Trial(index, config, Status.OK)), earlier, anchor)
         except OutOfTime:
@@ -89,7 +101,9 @@ class EngineTrials(Evaluator):
         timed = [trial for trial in earlier if trial.value is not None and trial.route not in self._lost_anchors]
 
         def anchor_of(config: Config) -> list[Trial]:
-            return [trial for trial in timed if trial.config.get(PRECISION) == config.get(PRECISION)][:1] or timed[:1]
+            same = [trial for trial in timed if trial.config.get(PRECISION) == config.get(PRECISION)]
+            alike = [trial for trial in same if precision_of(trial.config) == precision_of(config)]
+            return (alike or same or timed)[:1]
 
         best, anchors = finalists(ranked(earlier)), anchor_of(config)
         baseline = [trial for trial in timed if trial.config == self._routes.baseline]

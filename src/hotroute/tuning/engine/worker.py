@@ -24,6 +24,7 @@ from hotroute.tuning.worker import Failure
 _BLOCK_MS = 10
 """Runs are timed in blocks of about this length: far above a timer's step, and short beside a machine's drift."""
 _MOST_RUNS = 200
+_SETTLING_MS, _SETTLED_BLOCK_MS = 150, 50
 _SELF_WARMING_MS = 100
 _FINISHING = 0.2
 """About what it takes to check a build's tactics, assemble it and try it, over the time that it has taken so far."""
@@ -65,9 +66,8 @@ class Tunable(Protocol):
 class _Held:
     engine: Engine
     context: Context
-    runs: int = 0
-    """In a block. It is 0 until the context has run the sample that is timed."""
-    warming_runs: int = 0
+    once: float = 0
+    """Milliseconds for a run. It is 0 until the context has run the sample that is timed."""
     has_run: bool = False
     """Whether it has run the first sample without an error."""
 
@@ -156,20 +156,22 @@ class EngineWorker:
 
     def _run_each(self, route: str, feeds: Sequence[Feed]) -> list[Feed | Refusal]:
         held = self._held[route]
-        held.runs = 0
+        held.once = 0
         return [self._outputs(held, feed) for feed in feeds]
 
-    def time(self, route: str) -> float:
-        """Milliseconds per run over one block, after a few runs that refill the caches that other engines emptied."""
+    def time(self, route: str, settled: bool) -> float:
+        """Milliseconds per run over one block, after a few runs that refill the caches that other engines emptied.
+
+        With `settled`, the runs before it last until a GPU's clock has found the level that this engine's power allows.
+        """
         held = self._held[route]
-        if not held.runs:
+        if not held.once:
             held.context.run(self._model.timed)
-            once = _checked(held.context.time(1))
-            held.runs = min(math.ceil(_BLOCK_MS / once), _MOST_RUNS)
-            held.warming_runs = math.ceil(held.runs / 4) if once < _SELF_WARMING_MS else 0
-        if held.warming_runs:
-            held.context.time(held.warming_runs)
-        return _checked(held.context.time(held.runs))
+            held.once = _checked(held.context.time(1))
+        runs = min(math.ceil(_BLOCK_MS / held.once), _MOST_RUNS)
+        if held.once < _SELF_WARMING_MS:
+            held.context.time(math.ceil(_SETTLING_MS / held.once if settled else runs / 4))
+        return _checked(held.context.time(math.ceil(_SETTLED_BLOCK_MS / held.once) if settled else runs))
 
     def save(self, route: str, gate: Mapping[str, Any], path: str) -> None:
         self._model.save(self._held[route].engine, gate, path)
@@ -191,7 +193,7 @@ class EngineWorker:
             witness = next((other for other in self._held.values() if other.has_run), None)
             if witness is None or Failure.of(refusal).status is not Status.RUN_ERROR:
                 raise
-            witness.runs = 0
+            witness.once = 0
             witness.context.run(self._model.samples[0])  # After a fault, this raises too.
             return Refusal(str(refusal))
         held.has_run |= feed is self._model.samples[0]

@@ -7,7 +7,8 @@ from hotroute.tuning.space import Point, Space
 from hotroute.tuning.strategies.bayes import guided
 from hotroute.tuning.strategies.history import History, Proposals
 
-_WORTHWHILE = 0.01
+_KEPT, _ADVANCE = 0.003, 0.01
+"""The gain for which a change is kept, which is about what paired timing resolves; and one that prolongs the search."""
 _PATIENCE = 20
 
 
@@ -31,7 +32,7 @@ def _each_knob(space: Space, history: History) -> Proposals:
             variations = space.variations(base, axis)
             if not any(point in history.pending for point in (base, *variations)):
                 rival = min(variations, key=history.__getitem__, default=base)
-                if _beats(history[rival], history[undecided.pop(axis)]):
+                if _beats(history[rival], history[undecided.pop(axis)], _KEPT):
                     best[axis] = rival[axis]
         if tuple(best) not in history:
             yield tuple(best)
@@ -45,14 +46,14 @@ def _each_knob(space: Space, history: History) -> Proposals:
     yield from take_up_changes()
 
 
-def _beats(value: float, record: float) -> bool:
-    return value < (record if record == math.inf else record - _WORTHWHILE * abs(record))
+def _beats(value: float, record: float, margin: float) -> bool:
+    return value < (record if record == math.inf else record - margin * abs(record))
 
 
 def _last_advance(history: History) -> int:
     """How many results had come in before the last one that clearly beat those before it."""
     last, record = 0, math.inf
     for position, value in enumerate(history.values.values()):
-        if _beats(value, record):
+        if _beats(value, record, _ADVANCE):
             last, record = position, value
     return last
