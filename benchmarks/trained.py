@@ -7,6 +7,7 @@
 
 import argparse
 import math
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -20,18 +21,32 @@ from onnx import numpy_helper
 import hotroute
 from benchmarks.cpu import IMAGENET_MEAN, IMAGENET_STD
 from benchmarks.neighbours import nearest
-from benchmarks.ours import cosine_loss
-from hotroute.core.tensors import Array
+from hotroute.core.accuracy.gate import Gate
+from hotroute.core.engine import Engine
+from hotroute.core.tensors import Array, Feed
 from hotroute.events import Event, TrialFinished, Warned
 from hotroute.model import Model
 from hotroute.model.ort import reference
 
-SAMPLES, HELD_OUT = 2, 2
+HELD_OUT = 2
 """In batches."""
+ROUNDS, RUNS = 30, 10
 TOKENS, SIDE, FRAMES = 128, 224, 3000
 MOST_NEIGHBOURS = 2000
 LEAST_ROUNDED = 1024
 """Smaller tensors, such as epsilons, keep their values."""
+TITLES = (
+    "Model",
+    "Plain, ms",
+    "Tuned, ms",
+    "Speed-up",
+    "The sweep's own",
+    "Loss",
+    "Loss, unseen",
+    "Task",
+    "Trials",
+    "Route",
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,21 @@ def batch_of(workload: Workload, source: Array, size: int, random: np.random.Gen
             return np.stack([source[:, window(FRAMES, 1)] for _ in range(size)]).astype(np.float32)
     crops = np.stack([source[n % len(source), window(SIDE, 1), window(SIDE, 2)] for n in range(size)])
     return np.ascontiguousarray(((crops / np.float32(255) - IMAGENET_MEAN) / IMAGENET_STD).transpose(0, 3, 1, 2))
+
+
+def halves(workload: Workload, source: Array) -> list[Array]:
+    """One for each sample. Calibration sees only the first."""
+    if workload.inputs == "photos":
+        return [source[0::2], source[1::2]]
+    return np.array_split(source, 2, axis=-1)
+
+
+def sustained_ms(engine: Engine, feed: Feed) -> float:
+    """As `benchmarks.timing` does. A model that fills a GPU soon holds it at its power limit."""
+    context = engine.context()
+    context.run(feed)
+    context.time(2 * RUNS)
+    return statistics.median(context.time(RUNS) for _ in range(ROUNDS))
 
 
 def pack(model: onnx.ModelProto, seen: Array, unseen: Array, path: Path) -> None:
@@ -107,18 +137,26 @@ def measure(path: Path, options: argparse.Namespace) -> list[str]:
     workload, random = WORKLOADS[path.stem], np.random.default_rng(1)
     model, seen, unseen = unpack(path)
     size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
-    samples = [{"x": batch_of(workload, seen, size, random)} for _ in range(SAMPLES)]
+    samples = [{"x": batch_of(workload, half, size, random)} for half in halves(workload, seen)]
     held_out = [{"x": batch_of(workload, unseen, size, random)} for _ in range(HELD_OUT)]
     gate = {"metric": options.metric, "threshold": options.threshold}
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, file := Path(scratch, "model.onnx"))
         result = hotroute.tune(file, samples, options.device, budget=options.budget, observer=observe, **gate)
-    runs = result.engine.run, reference(Model.open(model))
-    found, wanted = (np.concatenate([run(feed)["y"] for feed in held_out]) for run in runs)
-    gain = result.baseline.gain if result.baseline else None
-    speed = "{:.3f} ({:.3f} to {:.3f})".format(gain.speedup, *gain.interval) if gain else "not timed"
-    figures = [speed, f"{cosine_loss(found, wanted):.1e}", task_figure(workload, found, wanted)]
-    return [f"{path.stem}-b{size}", *figures, f"{len(result.trials)} in {result.seconds:.0f} s", f"`{result.route}`"]
+        plain = hotroute.build(file, options.device, "fp32" if options.device == "cpu" else "fp16")
+    before, after = (sustained_ms(engine, held_out[0]) for engine in (plain, result.engine))
+    found, wanted = (list(map(run, held_out)) for run in (result.engine.run, reference(Model.open(model))))
+    loss = Gate(wanted, options.metric, options.threshold).judge(found).loss
+    task = task_figure(workload, *(np.concatenate([each["y"] for each in side]) for side in (found, wanted)))
+    claimed = f"{result.baseline.gain.speedup:.3f}" if result.baseline else "not timed"
+    figures = [f"{before:.3f}", f"{after:.3f}", f"{before / after:.3f}", claimed, f"{result.loss:.1e}", f"{loss:.1e}"]
+    return [
+        f"{path.stem}-b{size}",
+        *figures,
+        task,
+        f"{len(result.trials)} in {result.seconds:.0f} s",
+        f"`{result.route}`",
+    ]
 
 
 def main() -> None:
@@ -129,7 +167,7 @@ def main() -> None:
     parser.add_argument("--metric", help="for the accuracy gate, in place of its default")
     parser.add_argument("--threshold", type=float, help="for the accuracy gate, in place of its default")
     options = parser.parse_args()
-    print("| Model | Speed-up (95% interval) | Cosine loss | Task | Trials | Route |\n" + "| --- " * 6 + "|")
+    print(f"| {' | '.join(TITLES)} |\n{'| --- ' * len(TITLES)}|")
     for path in options.files:
         print(f"| {' | '.join(measure(path, options))} |", flush=True)
 

@@ -1,8 +1,8 @@
 """Exports the trained models of `benchmarks.trained`, each with real inputs, as one file of under 64 MB.
 
-    python -m benchmarks.trained_models FOLDER [NAME...]
+    python -m benchmarks.trained_models FOLDER [NAME...] --photos PHOTOS
 
-It downloads the weights, and needs torch, onnxscript, transformers, scikit-image and the espeak-ng program.
+It downloads the weights, and needs torch, onnxscript, transformers, Pillow, SciPy and the espeak-ng program.
 """
 
 import argparse
@@ -19,17 +19,12 @@ import transformers as hf
 from PIL import Image, ImageOps
 from scipy.io import wavfile
 from scipy.signal import resample_poly
-from skimage import data
 
 from benchmarks.neighbours import sentences
 from benchmarks.trained import WORKLOADS, batch_of, pack
 from hotroute.core.tensors import Array
 
-PHOTOS = (
-    "astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "camera", "coins", "clock",
-    "retina", "hubble_deep_field", "brick", "gravel", "grass", "moon", "page", "text",
-)  # fmt: skip
-PHOTO_SIDE = 300
+PHOTO_SIDE = 256
 SAMPLE_RATE = 16_000
 
 
@@ -51,11 +46,11 @@ def text(repository: str) -> list[Array]:
     return [np.concatenate(half) for half in halves]
 
 
-def photos() -> list[Array]:
-    """Two sets of photographs, as rows, columns and colours."""
-    pictures = (Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS)
-    coloured = np.stack([ImageOps.fit(picture, (PHOTO_SIDE, PHOTO_SIDE)) for picture in pictures])
-    return [coloured[0::2], coloured[1::2]]
+def photos(folder: Path) -> list[Array]:
+    """Two thirds of a folder's pictures and the other third, as rows, columns and colours."""
+    pictures = (Image.open(path).convert("RGB") for path in sorted(folder.iterdir()))
+    fitted = np.stack([ImageOps.fit(picture, (PHOTO_SIDE, PHOTO_SIDE)) for picture in pictures])
+    return [np.delete(fitted, np.s_[::3], 0), fitted[::3]]
 
 
 def speech() -> list[Array]:
@@ -72,25 +67,24 @@ def speech() -> list[Array]:
     return found
 
 
-def load(name: str) -> tuple[Deployed, list[Array]]:
+def load(name: str, pictures: Path) -> tuple[Deployed, list[Array]]:
     match name:
         case "minilm":
             model = hf.AutoModel.from_pretrained(repository := "sentence-transformers/all-MiniLM-L6-v2")
             return Deployed(model, lambda out: out.last_hidden_state.mean(1)), text(repository)
         case "resnet50":
             model = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-            return Deployed(model, lambda out: out.logits), photos()
+            return Deployed(model, lambda out: out.logits), photos(pictures)
         case "dinov2_small":
-            return Deployed(
-                hf.AutoModel.from_pretrained("facebook/dinov2-small"), lambda out: out.pooler_output
-            ), photos()
+            model = hf.AutoModel.from_pretrained("facebook/dinov2-small")
+            return Deployed(model, lambda out: out.pooler_output), photos(pictures)
         case _:
             model = hf.WhisperModel.from_pretrained("openai/whisper-base").encoder
             return Deployed(model, lambda out: out.last_hidden_state), speech()
 
 
-def export(name: str, folder: Path, batch: int | None) -> None:
-    model, (seen, unseen) = load(name)
+def export(name: str, folder: Path, pictures: Path, batch: int | None) -> None:
+    model, (seen, unseen) = load(name, pictures)
     workload = WORKLOADS[name]
     example = batch_of(workload, seen, batch or workload.batch, np.random.default_rng(0))
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,10 +98,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.trained_models", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(WORKLOADS)}")
+    parser.add_argument("--photos", type=Path, required=True, help="a folder of about 60 pictures, all different")
     parser.add_argument("--batch", type=int, help="in place of each model's own, which fills an H100")
     options = parser.parse_args()
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"there is no model {unknown.pop()}")
     options.folder.mkdir(parents=True, exist_ok=True)
     for each in options.names or WORKLOADS:
-        export(each, options.folder, options.batch)
+        export(each, options.folder, options.photos, options.batch)
