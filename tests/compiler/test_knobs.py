@@ -18,7 +18,7 @@ from hotroute.runtime.sim.device import SimDevice
 from tests.compiler.codegen import test_two_layers
 from tests.compiler.link.test_streams import BRANCHES
 from tests.compiler.models import CASES, Case, assert_close, dense, ints, normal
-from tests.compiler.passes import test_masks
+from tests.compiler.passes import test_masks, test_stacked_rows
 from tests.compiler.test_models import TOLERANCES
 
 MODELS = CASES | {
@@ -41,6 +41,7 @@ MODELS = CASES | {
         opset=23,
     ),
     "padded attention": test_masks.masked(test_masks.PADDING),
+    "stem": test_stacked_rows.stem(3, (7, 7), (2, 2), (3, 3, 3, 3)),
     "excitation": test_two_layers.excitation(1, 40, 6),
     "recurrent": Case(
         "(float[3, 2, 8] x) => (float[3, 1, 2, 40] y) { y = RNN<hidden_size=40>(x, w, r) }",
@@ -162,6 +163,7 @@ EFFECTS = {
     "attention.skip": Effect("padded attention", launches, "off on"),
     "layout.channels_last": Effect("residual", transposes, "on off"),
     "layout.pad_channels": Effect("residual", total("flops", "conv"), "off on"),
+    "layout.stack_rows": Effect("stem", total("bytes", "conv"), "off on"),
     "matmul.merge_siblings": Effect("encoder", launches, "on off"),
     "matmul.split_into_norm": Effect("deep matmuls", total("bytes", "row"), "0 2048 1024 512"),
     "reduce.split": Effect("long rows", launches, "off on"),

@@ -42,6 +42,7 @@ KNOBS = KnobSet(
         masks.SKIP_HIDDEN,
         layout.CHANNELS_LAST,
         layout.PAD_CHANNELS,
+        layout.STACK_ROWS,
         upsampling.FOLD_UPSAMPLING,
         siblings.MERGE_SIBLINGS,
         splitting.SPLIT_INTO_NORM,

@@ -19,16 +19,16 @@ from hotroute.compiler.pipeline import Observer, Pass, schedule
 from hotroute.core.knobs import Knob, Route
 from hotroute.core.sizes import product, typical
 
-_SOMETIMES_SLOWER: dict[Pass, Knob[Any]] = {
-    quantize.quantize: quantize.ROUND_RESIDUALS,
-    splitting.split_into_norms: splitting.SPLIT_INTO_NORM,
-    masks.skip_hidden_keys: masks.SKIP_HIDDEN,
-    siblings.interleave_gates: siblings.FUSE_GATES,
-    rotary.fuse_rotary: rotary.FUSE_ROTARY,
-    siblings.merge_siblings: siblings.MERGE_SIBLINGS,
-    splitting.split_reductions: splitting.SPLIT_REDUCTIONS,
-    upsampling.fold_upsampling: upsampling.FOLD_UPSAMPLING,
-    layout.arrange_windows: layout.PAD_CHANNELS,
+_SOMETIMES_SLOWER: dict[Pass, Sequence[Knob[Any]]] = {
+    quantize.quantize: [quantize.ROUND_RESIDUALS],
+    splitting.split_into_norms: [splitting.SPLIT_INTO_NORM],
+    masks.skip_hidden_keys: [masks.SKIP_HIDDEN],
+    siblings.interleave_gates: [siblings.FUSE_GATES],
+    rotary.fuse_rotary: [rotary.FUSE_ROTARY],
+    siblings.merge_siblings: [siblings.MERGE_SIBLINGS],
+    splitting.split_reductions: [splitting.SPLIT_REDUCTIONS],
+    upsampling.fold_upsampling: [upsampling.FOLD_UPSAMPLING],
+    layout.arrange_windows: [layout.STACK_ROWS, layout.PAD_CHANNELS],
 }
 """The passes whose default is a guess. The other fusions are knobs for finding faults, not speed."""
 _BOUND_BY_WEIGHTS = 64
@@ -43,7 +43,7 @@ class _Alternatives(Observer):
 
     def run_pass(self, run: Pass, graph: Graph, route: Route) -> Graph:
         after = run(graph, route)
-        if knob := _SOMETIMES_SLOWER.get(run):
+        for knob in _SOMETIMES_SLOWER.get(run, ()):
             outcomes = {_outline(after): route[knob]}
             for value in knob.values:
                 if value != route[knob]:

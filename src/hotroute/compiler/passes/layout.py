@@ -5,6 +5,7 @@ a convolution; moving them down the graph makes neighbours cancel, which leaves 
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +15,14 @@ from hotroute.compiler.ir.nodes import Graph, Node
 from hotroute.compiler.ir.patterns import Windows, repeats, slides
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import flatten, maximum, minimum, product, round_up, substitute, typical, unflatten
+from hotroute.core.tensors import DType
 
 CHANNELS_LAST = switch("layout.channels_last", True, "Keep images channels-last, also between convolutions.")
 PAD_CHANNELS = switch(
     "layout.pad_channels", True, "Pad an image with few channels, so that a convolution can read 16 bytes at a time."
+)
+STACK_ROWS = switch(
+    "layout.stack_rows", True, "Before a tall, strided filter, store such an image with a window's rows as channels."
 )
 
 _VECTOR = 8
@@ -174,7 +179,7 @@ def arrange_windows(graph: Graph, route: Route) -> Graph:
     copies: dict[Node, Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
-        if route[PAD_CHANNELS] and isinstance(node, ir.Matmul) and (padded := _with_padded_channels(node)):
+        if route[PAD_CHANNELS] and isinstance(node, ir.Matmul) and (padded := _with_padded_channels(node, route)):
             return padded
         source = node.args[0] if slides(node) else None
         is_transposed = isinstance(source, ir.Transpose) and source.perm[-1] != source.rank - 1
@@ -186,7 +191,7 @@ def arrange_windows(graph: Graph, route: Route) -> Graph:
     return graph.rewrite(rule)
 
 
-def _with_padded_channels(conv: ir.Matmul) -> Node | None:
+def _with_padded_channels(conv: ir.Matmul, route: Route) -> Node | None:
     """Stores the image with its border and with spare channels, which makes each window's rows aligned runs."""
     rows, weight = conv.args
     view = rows.args[0] if isinstance(rows, ir.Reshape) else rows
@@ -204,20 +209,46 @@ def _with_padded_channels(conv: ir.Matmul) -> Node | None:
         return None
     if rows.shape[:-1] != view.shape[: len(windows.out) + 1] or not isinstance(weight, ir.Const):
         return None
+    source = windows.source.args[0] if isinstance(windows.source, ir.Stored) else windows.source
+    filters = ops.reshape(ops.transpose(weight, (1, 0)), (weight.shape[1], *windows.kernel, channels))
+    windows = replace(windows, source=source)
+    is_tall = len(windows.kernel) == 2 and windows.kernel[0] in range(_VECTOR // 2 + 1, _VECTOR + 1)
+    if route[STACK_ROWS] and is_tall and windows.strides[0] > 1 and channels <= _VECTOR // 2:
+        windows, filters = _with_rows_stacked(windows, filters)
+    return _over_padded_image(windows, filters, conv.dtype)
+
+
+def _with_rows_stacked(windows: Windows, filters: Node) -> tuple[Windows, Node]:
+    """The same convolution with a filter one row high. Copying a window takes time for each row, however short."""
+    (batch, _, width, channels), (height, taps) = windows.source.shape, windows.kernel
+    n, row, column, channel, tap = ir.axes(shape := (batch, windows.out[0], width, channels, height))
+    place = row * windows.strides[0] + tap * windows.dilations[0] - windows.before[0]
+
+    def joined(x: Node) -> Node:
+        padded = ops.pad(x, (0,) * x.rank, (0, 0, 0, 0, _VECTOR - height))
+        return ops.reshape(padded, (*x.shape[:3], channels * _VECTOR))
+
+    image = joined(ops.view(windows.source, shape, (n, place, column, channel), 0))
+    flat = ops.reshape(ops.transpose(filters, (0, 2, 3, 1)), (filters.shape[0], 1, taps, channels, height))
+    strides, dilations, before = (1, windows.strides[1]), (1, windows.dilations[1]), (0, windows.before[1])
+    stacked = replace(windows, source=image, kernel=(1, taps), strides=strides, dilations=dilations, before=before)
+    return stacked, joined(flat)
+
+
+def _over_padded_image(windows: Windows, filters: Node, dtype: DType) -> Node:
+    source, kernel = windows.source, windows.kernel
+    channels, width = typical(filters.shape[-1]), typical(kernel[-1])
     step = _VECTOR // math.gcd(_VECTOR, windows.strides[-1]) if windows.dilations[-1] == 1 else _VECTOR
     depth = -(-channels // step) * step
     run = _VECTOR // math.gcd(_VECTOR, depth)
-    kernel = windows.kernel
     reach = zip(windows.out, windows.strides, kernel, windows.dilations, strict=True)
     *space, last = ((out - 1) * stride + (taps - 1) * dilation + 1 for out, stride, taps, dilation in reach)
-    shape = (view.shape[0], *space, round_up(last, run), depth)
-    source = windows.source.args[0] if isinstance(windows.source, ir.Stored) else windows.source
+    shape = (source.shape[0], *space, round_up(last, run), depth)
     index = tuple(i - before for i, before in zip(ir.axes(shape), (0, *windows.before, 0), strict=True))
-    image = ir.Stored(shape, conv.dtype, (ops.view(source, shape, index, 0),))
+    image = ir.Stored(shape, dtype, (ops.view(source, shape, index, 0),))
 
     none = (0,) * len(kernel)
     patches = ops.windows(image, kernel, windows.out, windows.strides, windows.dilations, none, 0)
-    filters = ops.reshape(ops.transpose(weight, (1, 0)), (weight.shape[1], *windows.kernel, channels))
     # Spare taps make each row of a window a whole number of vectors. They must read zeros, and not the next pixels:
     # a weight of zero would turn a NaN or an infinity beside the window into a NaN in it.
     spare = round_up(width, run) - width
