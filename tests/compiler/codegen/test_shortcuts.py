@@ -38,6 +38,16 @@ def test_gelu_is_right_however_it_is_spelled(form, device_name):
         assert "1.0 +" not in kernel_text(engine) and "+ 1.0" not in kernel_text(engine)
 
 
+@pytest.mark.parametrize("step", [1 / 16, 1 / 128])
+def test_gelu_is_within_a_small_part_of_an_int8_step(step, device_name):
+    x = np.concatenate([np.linspace(-9, 9, 4091), [0, 300, -300, 1e30, -1e30]]).astype(np.float32)
+    text = "(float[4096] x) => (int8[4096] y) { g = Gelu(x)  y = QuantizeLinear(g, step, zero) }"
+    case = Case(text, {"step": scalar(step), "zero": np.array(0, np.int8)}, [])
+    found = hotroute.build(case.model, device_name, "fp16", route=QUICK).run({"x": x})["y"]
+    exact = np.array([value / 2 * math.erfc(-value / math.sqrt(2)) for value in x.tolist()])
+    np.testing.assert_array_less(abs(found - np.clip(exact / step, -128, 127)), 0.5 + 1.5e-3 / step)
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -31,6 +31,7 @@ from hotroute.core.sizes import (
     substitute,
     terms,
 )
+from hotroute.core.tensors import INT8
 from hotroute.plan.kernel import KernelSource
 from hotroute.plan.program import FAULT_KINDS, Argument, FaultKind, Launch, Pointer, Scalar, TensorMap
 
@@ -53,6 +54,7 @@ class Printer(ABC):
         self.operands = list(group.operands)
         approximates = route[FAST_MATH] and route[PRECISION] not in ("fp32", "tf32")
         self.fast = approximates and not shortcuts.magnifies_approximations(group.expressions)
+        self.coarse = all(store.value.dtype == INT8 for store in group.stores)
         self.wide = _needs_int64(group)
         self._lines: list[str] = []
         self._indent = 1
@@ -211,7 +213,7 @@ class Printer(ABC):
 
     def value(self, expr: Expr) -> str:
         if expr not in self._names:
-            cheaper = shortcuts.rewritten(expr, self.fast)
+            cheaper = shortcuts.rewritten(expr, self.fast, self.coarse)
             self._names[expr] = self.value(cheaper) if cheaper else self.named(self._text(expr))
         return self._names[expr]
 

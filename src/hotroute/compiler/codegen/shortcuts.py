@@ -14,8 +14,8 @@ from hotroute.compiler.numerics.rules import RULES, Condition
 from hotroute.core.tensors import FLOAT8, FLOAT32, INT8, INT32, INT64
 
 
-def rewritten(expr: Expr, fast: bool) -> Expr | None:
-    """`fast` allows forms that round in other places, or are only as exact as float16."""
+def rewritten(expr: Expr, fast: bool, coarse: bool = False) -> Expr | None:
+    """`fast` allows forms that round in other places, or are only as exact as float16; and with `coarse`, as int8."""
     if not isinstance(expr, Apply):
         return None
     if expr.op == "cast":
@@ -24,7 +24,7 @@ def rewritten(expr: Expr, fast: bool) -> Expr | None:
         return None
     if expr.op == "sigmoid":
         return _op("fast_rcp", _op("add", 1, _op("fast_exp2", _op("mul", expr.args[0], -LOG2_E))))
-    return _approximation(expr) if fast else None
+    return _approximation(expr, coarse) if fast else None
 
 
 def magnifies_approximations(roots: Iterable[Expr]) -> bool:
@@ -66,7 +66,7 @@ def _saturating_cast(expr: Apply) -> Expr | None:
     return None
 
 
-def _approximation(expr: Apply) -> Expr | None:
+def _approximation(expr: Apply, coarse: bool) -> Expr | None:
     match expr.op, expr.args:
         case "exp", (x,):
             return _op("fast_exp2", _op("mul", x, LOG2_E))
@@ -74,7 +74,7 @@ def _approximation(expr: Apply) -> Expr | None:
             return _op("fast_tanh", x)
         case "erf", (x,):
             scaled = _beside_number(x, "mul")
-            return _erf(*scaled) if scaled and 1 / 16 <= scaled[1] <= 16 else _erf(x, 1)
+            return (_coarse_erf if coarse else _erf)(*(scaled if scaled and 1 / 16 <= scaled[1] <= 16 else (x, 1)))
     if (gated := _silu_argument(expr)) is not None:
         half = _op("mul", gated, 0.5)
         return _op("add", _op("mul", half, _op("fast_tanh", half)), half)
@@ -86,6 +86,12 @@ def _erf(x: Expr, scale: float) -> Expr:
     square = _op("fast_min", _op("mul", x, x), 25 / scale**2)
     a, b, c = 1.12814338 * scale, 0.10408119 * scale**3, 0.00178647 * scale**5
     return _op("fast_tanh", _op("mul", x, _op("add", a, _op("mul", square, _op("sub", b, _op("mul", square, c))))))
+
+
+def _coarse_erf(x: Expr, scale: float) -> Expr:
+    """The same within 2.9e-4. Its polynomial keeps rising, and so needs no clamp."""
+    a, b = 1.12967583 * scale, 0.0997927 * scale**3
+    return _op("fast_tanh", _op("mul", x, _op("add", a, _op("mul", _op("mul", x, x), b))))
 
 
 def _gelu(expr: Apply) -> Expr | None:
