@@ -41,6 +41,8 @@ _SAMPLES = 4
 _WORST_LOSS = 2.0
 _FLOPS_PER_BYTE = 250
 """What a recent GPU multiplies in 16 bits while it moves a byte. It multiplies twice as much in 8."""
+_EXPOSED = 0.5
+"""The share of a layer's memory traffic that does not hide behind its multiplies."""
 
 
 def effects(
@@ -91,7 +93,7 @@ def evaluated(graphs: Sequence[Graph], feed: Feed) -> Feed:
 
 
 def _gains(tasks: Sequence[Task], calibrated: Collection[str]) -> dict[tuple[str, ...], float]:
-    """By the layers of each 8-bit launch: the time that it saves on a roofline, as the bytes moved in that time."""
+    """By the layers of each 8-bit launch: the time that it saves, as the bytes moved in that time."""
     gains: dict[tuple[str, ...], float] = defaultdict(float)
     launches: dict[str, tuple[str, ...]] = {}
     coding = {tensor: saved for task in tasks for tensor, saved in _saved_by_coding(task)}
@@ -99,12 +101,10 @@ def _gains(tasks: Sequence[Task], calibrated: Collection[str]) -> dict[tuple[str
         group, names = task.group, [name for name in task.origins if name in calibrated]
         if isinstance(group, Contraction) and group.precision in LIMITS and names:
             read = [operand for slot, operand in enumerate(group.operands) if slot not in group.written]
-            moved = sum(typical(operand.size) * operand.dtype.itemsize for operand in group.operands)
             saved = sum(typical(operand.size) for operand in read if operand.dtype.itemsize == 1)
-            work = group.flops / _FLOPS_PER_BYTE
+            saved += sum(coding.pop(x, 0) for slot, x in enumerate(task.tensors) if slot not in group.written)
             launches |= dict.fromkeys(new := tuple(name for name in names if name not in launches), new)
-            upstream = sum(coding.pop(x, 0) for slot, x in enumerate(task.tensors) if slot not in group.written)
-            gains[new or launches[names[0]]] += max(max(work, moved + saved) - max(work / 2, moved) + upstream, 1)
+            gains[new or launches[names[0]]] += max(group.flops / 2 / _FLOPS_PER_BYTE + _EXPOSED * saved, 1)
     return gains
 
 

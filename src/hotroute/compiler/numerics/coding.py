@@ -9,7 +9,7 @@ import numpy as np
 from hotroute.compiler.ir.annotations import Channels
 from hotroute.core.tensors import FLOAT8, FLOAT32, FLOAT64, INT8, Array
 from hotroute.model.quantization import rounding
-from hotroute.model.quantization.balancing import Balance, balance, bias_correction, centre_of, peak_factors
+from hotroute.model.quantization.balancing import Balance, bias_correction, centre_of, peak_factors
 from hotroute.model.quantization.compensation import compensated
 from hotroute.model.quantization.statistics import LIMITS
 
@@ -64,9 +64,11 @@ def row_coding(seen: Channels, weights: Sequence[Array], precision: str, normali
 
     Unless they are `normalized`, rows may be of any size, and a correction for the mean row would swamp a small one.
     """
-    mean, deviation, *_ = seen.table
-    found = balance(mean, deviation, _by_channel(weights, seen))
-    return Coding(precision, seen, found, mean if normalized else found.centre)
+    mean, deviation, low, high = seen.table
+    centre = centre_of(mean, deviation)
+    factors = peak_factors(np.maximum(high - centre, centre - low), _by_channel(weights, seen), fixed=False)
+    found = Balance(centre, (factors / np.median(factors)).astype(FLOAT32))
+    return Coding(precision, seen, found, mean if normalized else centre)
 
 
 def fixed_coding(
@@ -79,7 +81,7 @@ def fixed_coding(
     mean, deviation, *ends = seen.table
     centre = centre_of(mean, deviation) if centred else np.zeros_like(mean)
     low, high = (end.clip(-clip, clip).astype(FLOAT64) - centre for end in ends)
-    factors = peak_factors(np.maximum(high, -low), _by_channel(weights, seen))
+    factors = peak_factors(np.maximum(high, -low), _by_channel(weights, seen), fixed=True)
     low, high = low / factors, high / factors
     least, most = min(low.min(), 0), max(high.max(), 0)
     step, zero = max(most, -least) / LIMITS[precision], 0

@@ -16,7 +16,7 @@ from hotroute.core.tensors import FLOAT32, FLOAT64, Array
 _FLOOR = 0.25
 """No channel counts as smaller than this share of the median: one that the samples left idle may not stay so."""
 _PEAK_FLOOR = 2.0
-"""Only peaks this far above the median are evened out. The lower ones of a few samples differ mostly by chance."""
+"""A fixed range evens out only peaks this far above the median. Lower ones differ mostly by chance."""
 _STRENGTH = 0.8
 """SmoothQuant's migration strength. Weights take most, since their errors can be made to cancel. Nearer to 1, a quiet
 channel has too little room for inputs that the samples did not show.
@@ -49,9 +49,11 @@ def centre_of(mean: Array, deviation: Array) -> Array:
     return np.where(np.abs(mean) > deviation, mean, 0).astype(FLOAT32)
 
 
-def peak_factors(peaks: Array, weights: Sequence[Array]) -> Array:
-    """For an input with a fixed range, whose step is set by the peaks of its centred channels."""
-    return np.asarray(_floored(peaks, _PEAK_FLOOR) ** _STRENGTH / _norms(weights) ** (1 - _STRENGTH))
+def peak_factors(peaks: Array, weights: Sequence[Array], fixed: bool) -> Array:
+    """For an input whose step is set by the peaks of its centred channels: now if `fixed`, or else in each row."""
+    return np.asarray(
+        _floored(peaks, _PEAK_FLOOR if fixed else _FLOOR) ** _STRENGTH / _norms(weights) ** (1 - _STRENGTH)
+    )
 
 
 def bias_correction(mean: Array, weight: Array, rounded: Array, balance: Balance | None = None) -> Array:

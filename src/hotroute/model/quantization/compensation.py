@@ -15,7 +15,7 @@ from hotroute.model.quantization.statistics import ChannelMoments
 
 _FACTORS = 32
 _CHANNELS_FOR_A_FACTOR = 4
-_MOST_ROWS = 1 << 14
+_MOST_ROWS = 1 << 12
 """Of one sample. More hardly change the factors."""
 _LEAST_OWN = 0.1
 """The share of a channel's variance that is taken for its own, however well the factors explain the samples."""
