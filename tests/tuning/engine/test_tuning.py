@@ -171,6 +171,19 @@ def test_the_fewest_layers_to_keep_wide_are_found_by_bisection(passes_at, slow_a
     assert result.route == ("-precision=fp32" if slow_at == 2 else f"-precision=fp16 -precision.keep={passes_at}")
 
 
+def test_layers_are_chosen_without_timing_tactics_and_the_chosen_mix_is_then_timed():
+    class Layered(World):
+        def space(self, base):
+            kept = {"precision.keep": (0, 1, 2, 4)} if base.settings.get("precision") == "fp16" else {}
+            return {"precision": ("fp32", "fp16"), "tactic.budget": (400,), **kept}
+
+    speeds = {"-precision=fp16": 0.9, "-tactic.budget=0": 1.2}
+    result = tune(Layered(speeds, errors={"-precision=fp16": 1e5, "-precision.keep=4": 1e-4}))
+    tried = [(trial.config.get("precision.keep"), trial.config.get("tactic.budget")) for trial in result.trials[2:]]
+    assert tried == [(None, 0), (2, 0), (4, 0), (4, None)]
+    assert result.route == "-precision=fp16 -precision.keep=4"
+
+
 def test_on_a_gpu_each_precision_is_timed_at_the_clock_that_its_own_power_allows():
     world = World({"-precision=fp16": 0.5}, throttles={"-precision=fp32": 1.2})
     result = tune(world, device="cuda:0", space="-precision=[fp32|fp16]")

@@ -22,6 +22,8 @@ _KEPT_WIDE = ("precision.keep", "keep_sensitive")
 """Counts of layers. A higher one adds time and takes away loss, so they are searched by bisection."""
 _LOSSIER, _NO_FASTER = "precision.round_residuals", "precision.calibration"
 """The first cannot save a route that loses too much, and the second cannot speed up one that passes."""
+_TACTICS = "tactic.budget"
+"""With 0, a build times nothing. That is several times quicker, and shows as well what a route loses."""
 _TIE = 1.02
 """Of precisions that are this close in speed, the more accurate is searched, and may alone win."""
 
@@ -127,8 +129,11 @@ class Routes:
             common = [_LOSSIER, *(axis.name for axis in self.above(best.config).axes)]
             lossy = [t for t in tried() if t.status is Status.INACCURATE and (t.value or math.inf) < (best.value or 0)]
             for trial in (trial for trial in lossy if not any(_outdoes(other, trial) for other in lossy)):
-                spaces.append(self.above(trial.config, common, trials))
-                yield spaces[-1], "fast"
+                untimed = {_TACTICS: 0} if _TACTICS in common else {}
+                yield (rescue := self.above({**trial.config, **untimed}, common, trials)), "fast"
+                for saved in ranked(each for each in trials if rescue.locate(each.config) is not None)[:1]:
+                    spaces.append(Space([_fixed(*pair) for pair in saved.config.items() if pair[0] not in untimed]))
+                    yield spaces[-1], "fast"
         passed = ranked(tried())
         base = _most_accurate_of_the_fastest(passed).config if passed else self.default
         yield self.above(base, [_NO_FASTER], trials), "auto"
@@ -169,6 +174,7 @@ def _can_win(trials: Sequence[Trial], config: Config) -> bool:
     """Not if the same route with fewer layers kept wide has passed or is too slow, or with more has lost too much."""
     for name in config.keys() & _KEPT_WIDE:
         best = min((trial.value for trial in trials if trial.ok and trial.value), default=math.inf)
+        best = math.inf if config.get(_TACTICS) == 0 else best
         for trial in (trial for trial in trials if {**trial.config, name: config[name]} == config):
             count = trial.config.get(name, 0)
             if count < config[name] and (trial.ok or (trial.value or 0) > best):
