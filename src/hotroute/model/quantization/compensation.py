@@ -19,6 +19,8 @@ _MOST_ROWS = 1 << 12
 """Of one sample. More hardly change the factors."""
 _LEAST_OWN = 0.1
 """The share of a channel's variance that is taken for its own, however well the factors explain the samples."""
+_DAMPING = 0.1
+"""Of the mean variance, added to each channel's own. One that the samples left quiet must not get far-off weights."""
 _BLOCKS = 64
 """The channels of a block are rounded together, and do not make up for each other."""
 
@@ -80,6 +82,7 @@ def compensated(steps: Array, deviation: Array, loadings: Array, rounded: Callab
     sizes = np.maximum(deviation / (deviation.max() or 1), 1e-6).astype(FLOAT64)
     shared = loadings * sizes[:, None]
     own = np.maximum(1 - np.square(loadings).sum(1), _LEAST_OWN) * np.square(sizes)
+    own += _DAMPING * np.square(sizes).mean()
     order = np.argsort(-sizes, kind="stable")  # No channel makes up for the last ones, so those are the quietest.
     blocks = [order[start:end] for start, end in pairwise(np.linspace(0, len(order), _BLOCKS + 1, dtype=int))]
 
