@@ -38,6 +38,7 @@ Runner: TypeAlias = Callable[[Model, BuildOptions, Route], Callable[[Feed], Feed
 
 _PREFIX = "hotroute/twin"
 _SAMPLES = 4
+_MOST_SCORED = 1 << 18
 _WORST_LOSS = 2.0
 _FLOPS_PER_BYTE = 250
 """What a recent GPU multiplies in 16 bits while it moves a byte. It multiplies twice as much in 8."""
@@ -68,16 +69,27 @@ def effects(
         probe = replace(probe, profile={x.name: _spanned([feed[x.name] for feed in samples]) for x in model.inputs})
     quick = route.set(BUDGET, 0).set(LAYERS, f"{_PREFIX}/*/wide:tf32")
     run = runner(switched, replace(probe, inputs=tuple(feeds(()))), quick)
-    gate = Gate(list(map(run, feeds(()))), "cos", _WORST_LOSS)
+
+    def outputs(on: Container[int]) -> list[Feed]:
+        return [{name: _thinned(array) for name, array in run(feed).items()} for feed in feeds(on)]
+
+    gate = Gate(outputs(()), "cos", _WORST_LOSS)
 
     def loss(on: Container[int]) -> float:
-        found = gate.judge(list(map(run, feeds(on)))).loss
+        found = gate.judge(outputs(on)).loss
         return _WORST_LOSS if found is None else min(max(found, 0.0), _WORST_LOSS)
 
     alone = [loss([number]) for number in range(len(launches))]
     compounding = max(loss(range(len(launches))) / (sum(alone) or 1), 1)
     shares = (gain / sum(gains.values()) for gain in gains.values())
     return tuple(map(Effect, launches, (each * compounding for each in alone), shares))
+
+
+def _thinned(array: Array) -> Array:
+    """The same random elements of any array of its size."""
+    if (size := np.size(array)) <= _MOST_SCORED:
+        return array
+    return np.take(array, np.random.default_rng(0).integers(size, size=_MOST_SCORED))
 
 
 def evaluated(graphs: Sequence[Graph], feed: Feed) -> Feed:

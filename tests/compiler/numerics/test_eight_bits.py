@@ -224,6 +224,33 @@ def test_correlations_by_chance_cost_little(rows, normal):
     assert weights_error(case, "int8", normal(500, 128)) < 1.2
 
 
+def test_a_channel_that_the_samples_left_quiet_keeps_its_weights(normal):
+    mixing, quiet = normal(4, 128), np.where(np.arange(128) % 8 == 0, 1e-4, 1).astype(np.float32)
+    case = one_layer(normal(128, 48), [correlated(normal, mixing, 2000) * quiet])
+    assert weights_error(case, "int8", correlated(normal, mixing, 500) + 2 * normal(500, 128) * (quiet < 1)) < 1
+
+
+@pytest.mark.parametrize("way", ["mse", "percentile"])
+def test_a_sample_that_calibration_clips_is_no_fault(way, normal, device_name):
+    (x := normal(3000, 32))[7, 3] = 60
+    case = one_layer(normal(32, 16), [x])
+    engine = build(
+        case, device_name, "int8", f"-precision.scales=channel -precision.calibration={way}", inputs=case.feeds
+    )
+    assert cosine_loss({"y": engine.run({"x": x})["y"][8:]}, {"y": case.expected({"x": x})["y"][8:]}) < 1e-3
+    with pytest.raises(hotroute.Error, match="far outside"):
+        engine.run({"x": 3 * x})
+
+
+@pytest.mark.parametrize("precision", EIGHT_BITS)
+def test_with_row_scales_alone_no_input_is_clipped_or_refused(precision, normal, device_name):
+    case = one_layer(normal(32, 32) / 6, [normal(50, 32)], "p = MatMul(x, w)  h = Relu(p)  y = MatMul(h, w)")
+    engine = build(case, device_name, precision, "-precision.scales=row_only", inputs=case.feeds)
+    assert precisions(engine) == [precision, "fp16"]
+    loud = {"x": 50 * normal(50, 32)}
+    assert cosine_loss(engine.run(loud), case.expected(loud)) < 2e-3
+
+
 def test_a_plan_rounds_its_weights_the_same_way_without_its_samples(normal, tmp_path):
     case = one_layer(normal(64, 32), [correlated(normal, normal(4, 64), 300)])
     (engine := build(case, "sim", "int8", inputs=case.feeds)).save(path := tmp_path / "model.plan")

@@ -14,6 +14,8 @@ from hotroute.model.quantization.compensation import compensated
 from hotroute.model.quantization.statistics import LIMITS
 
 CODE_TYPES = {"fp8": FLOAT8, "int8": INT8}
+HEADROOM = 2.0
+"""An 8-bit input saturates up to this many times its peak in calibration, and is a fault beyond."""
 
 _CHANNEL_HEADROOM = 6.0
 """Balancing narrows the range of a quiet channel, which the limit on the whole tensor would not notice. Single values
@@ -40,6 +42,12 @@ class Coding:
     @property
     def shifts(self) -> Array:
         return np.asarray(-self.balance.centre / self.balance.factors, FLOAT32)
+
+    @property
+    def fault_level(self) -> float:
+        """The magnitude, in codes, beyond which a fixed range reports a fault. Samples that it clips are within it."""
+        seen = np.abs(self.seen.table[2:] * self.gains + self.shifts).max()
+        return max(LIMITS[self.precision] * _CHANNEL_HEADROOM / _SPAN[self.precision], HEADROOM * float(seen))
 
     def weights(self, weight: Array) -> tuple[Array, Array, Array]:
         """The codes of `[taps * channels, columns]` weights, and for each column a scale and what to add after it."""
@@ -90,11 +98,6 @@ def fixed_coding(
         zero = np.ceil(-least / step) - 128
     factors = rounding.usable((factors * (step or clip / LIMITS[precision]) * _SPAN[precision]).astype(FLOAT32))
     return Coding(precision, seen, Balance(centre - zero * factors.astype(FLOAT64), factors), mean)
-
-
-def fault_level(precision: str) -> float:
-    """The magnitude, in codes, beyond which an input with a fixed coding is a fault."""
-    return LIMITS[precision] * _CHANNEL_HEADROOM / _SPAN[precision]
 
 
 def quantized_weights(weight: Array, precision: str) -> tuple[Array, Array]:

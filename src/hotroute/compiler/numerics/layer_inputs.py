@@ -21,9 +21,10 @@ from hotroute.core.tensors import Array, is_float
 SCALES = Knob(
     "precision.scales",
     "row",
-    ("row", "channel", "tensor"),
+    ("row", "row_only", "channel", "tensor"),
     "How an 8-bit layer's input is scaled. `channel` balances its channels and fixes its range; `row` finds each "
-    "row's range at run time instead, wherever that costs little; `tensor` gives it one fixed scale.",
+    "row's range at run time instead, wherever that costs little; `row_only` leaves the other layers in fp16, so that "
+    "nothing can clip; `tensor` gives it one fixed scale.",
 )
 
 _DEEPEST = 1 << 16
@@ -97,8 +98,8 @@ def layer_inputs(graph: Graph, layers: Mapping[Node, str], scales: str) -> dict[
             measured = Annotation(clip=asked.clip, limit=asked.limit, channels=asked.channels)
             shared[*found, precision, measured].append(layer)
     makers = _makers(graph.nodes) if shared else {}
-    inputs = (LayerInput(*key, makers[key[0]], scales == "row", readers) for key, readers in shared.items())
-    return {layer: each for each in inputs for layer in each.layers}
+    inputs = (LayerInput(*key, makers[key[0]], scales != "channel", readers) for key, readers in shared.items())
+    return {layer: each for each in inputs if each.by_row or scales != "row_only" for layer in each.layers}
 
 
 def is_eligible(node: Node) -> bool:

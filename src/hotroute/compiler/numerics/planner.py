@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from hotroute.compiler.ir.annotations import Channels
 from hotroute.compiler.ir.target import Target
 from hotroute.compiler.numerics import calibration, mix
+from hotroute.compiler.numerics.coding import HEADROOM
 from hotroute.compiler.numerics.layer_inputs import SCALES
 from hotroute.compiler.numerics.layer_record import Calibration, LayerRecord
 from hotroute.compiler.numerics.mix import KEEP, LOSS, Effect
@@ -38,8 +39,6 @@ Measure: TypeAlias = Callable[[Route, PrecisionPolicy, LayerRecord], tuple[Effec
 
 _SAFE_PEAKS = 2.0**-11, 65504 / 4
 """Peaks in this range suit float16, with room for inputs that the samples did not show."""
-_HEADROOM = 2.0
-"""An 8-bit input saturates up to this many times its peak in calibration, and is a fault beyond."""
 
 
 class PrecisionPlanner:
@@ -65,6 +64,7 @@ class PrecisionPlanner:
         if base[PRECISION] == "int8" and self._options.inputs:
             space[CALIBRATION.name] = CALIBRATION.values
         if base[PRECISION] in LIMITS and self._options.inputs:
+            space[SCALES.name] = ["row", "row_only"]
             space[KEEP.name] = [count for count in KEEP.values if count < len(self._seen)]
         return space
 
@@ -215,7 +215,7 @@ def _channels(known: Calibration, layers: Iterable[str]) -> dict[str, Channels]:
 
 
 def _limits(known: Calibration, layers: Iterable[str]) -> dict[str, float]:
-    return {name: _HEADROOM * known.clips[name]["max"] for name in layers if name in known.clips}
+    return {name: HEADROOM * known.clips[name]["max"] for name in layers if name in known.clips}
 
 
 def _measured_names(model: Model, route: Route, precisions: set[str], had_samples: bool) -> frozenset[str]:

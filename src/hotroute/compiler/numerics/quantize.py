@@ -18,7 +18,7 @@ from hotroute.compiler.ir.deferred import Deferred
 from hotroute.compiler.ir.evaluate import compact, run_node
 from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
 from hotroute.compiler.ir.patterns import constant, is_map, is_opaque, with_scalar
-from hotroute.compiler.numerics.coding import CODE_TYPES, fault_level, quantized_weights
+from hotroute.compiler.numerics.coding import CODE_TYPES, quantized_weights
 from hotroute.compiler.numerics.layer_inputs import (
     SCALES,
     LayerInput,
@@ -79,6 +79,8 @@ def quantize(graph: Graph, route: Route) -> Graph:
     given = {layer for layer, precision in eligible.items() if precision == "int8" and _as_given(*layer.args)}
     calibrated = calibrated_layers(graph, route, {k: v for k, v in eligible.items() if k not in given})
     balanced = layer_inputs(graph, calibrated, route[SCALES])
+    if route[SCALES] == "row_only":
+        calibrated = {layer: calibrated[layer] for layer in balanced}
     inputs: dict[object, _Coded] = {}
     products: dict[Node, _Product] = {}
     residuals = _residuals(graph, balanced.values()) if balanced and route[ROUND_RESIDUALS] else {}
@@ -232,7 +234,7 @@ def _by_channel(x: Node, found: LayerInput) -> _Coded:
     x, limit, named = _unstored(x), found.asked.limit, found.layers[0]
     is_whole = x.shape[-1] == len(found.coding.mean)  # Other channels than the layers' own were not measured.
     steps = _balanced(_checked(x, limit * is_whole, named), found)
-    steps = _checked(steps, fault_level(found.precision) * bool(limit), named)
+    steps = _checked(steps, found.coding.fault_level * bool(limit), named)
     return _Coded(_stored(_in_range(steps, found.precision, ops.const), CODE_TYPES[found.precision]))
 
 
