@@ -184,6 +184,31 @@ def test_layers_are_chosen_without_timing_tactics_and_the_chosen_mix_is_then_tim
     assert result.route == "-precision=fp16 -precision.keep=4"
 
 
+def test_more_layers_are_kept_wide_if_the_mix_fails_once_its_tactics_are_timed():
+    class Layered(World):
+        def space(self, base):
+            kept = {"precision.keep": (0, 1, 2, 4)} if base.settings.get("precision") == "fp16" else {}
+            return {"precision": ("fp32", "fp16"), "tactic.budget": (400,), **kept}
+
+    speeds = {"-precision=fp16": 0.5, "-tactic.budget=0": 1.3, "-precision.keep=2": 1.1, "-precision.keep=4": 1.2}
+    errors = {"-precision=fp16": 1e6, "-precision.keep=1": 0.1, "-precision.keep=2": 1e-3, "-tactic.budget=0": 0.1}
+    result = tune(Layered(speeds, errors=errors))
+    assert result.route == "-precision=fp16 -precision.keep=2" and "-precision=fp16 -precision.keep=4" not in routes(
+        result
+    )
+
+
+def test_a_change_that_helps_but_not_enough_gets_a_bisection_of_its_own():
+    class Layered(World):
+        def space(self, base):
+            own = {"careful": (False, True), "precision.keep": (0, 1, 2, 4)}
+            return {"precision": ("fp32", "fp16"), **(own if base.settings.get("precision") == "fp16" else {})}
+
+    speeds = {"-precision=fp16": 0.5, "-careful=on": 1.1} | {f"-precision.keep={n}": 1 + n / 5 for n in (1, 2, 4)}
+    errors = {"-precision=fp16": 1e6, "-careful=on": 0.1} | {f"-precision.keep={n}": 0.25**n for n in (1, 2, 4)}
+    assert tune(Layered(speeds, errors=errors)).route == "-precision=fp16 -careful=on -precision.keep=1"
+
+
 def test_on_a_gpu_each_precision_is_timed_at_the_clock_that_its_own_power_allows():
     world = World({"-precision=fp16": 0.5}, throttles={"-precision=fp32": 1.2})
     result = tune(world, device="cuda:0", space="-precision=[fp32|fp16]")

@@ -1,15 +1,18 @@
 """Which routes a sweep covers, and in what order: the user's expression, or the knobs that the compiler suggests."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from hotroute.core.errors import Error
 from hotroute.core.knobs import Knob, KnobSet, Route
 from hotroute.tuning.expression import parse_expression
 from hotroute.tuning.space import Axis, Space
 from hotroute.tuning.trial import Config, Status, Trial, ranked, route_text
+
+Stage: TypeAlias = tuple[Space, str]
+"""A space, with the name of the strategy that searches it."""
 
 PRECISION = "precision"
 
@@ -20,8 +23,10 @@ _OUTDONE_BY_FP16 = ("tf32", "bf16")
 _CPU_INT8_KNOBS = ("ranges", "keep_sensitive", "per_channel", "reduce_range", "balance")
 _KEPT_WIDE = ("precision.keep", "keep_sensitive")
 """Counts of layers. A higher one adds time and takes away loss, so they are searched by bisection."""
-_LOSSIER, _NO_FASTER = "precision.round_residuals", "precision.calibration"
-"""The first cannot save a route that loses too much, and the second cannot speed up one that passes."""
+_LOSSIER = "precision.round_residuals"
+"""It cannot save a route that loses too much."""
+_NO_FASTER = ("precision.calibration", "precision.scales")
+"""They cannot speed up one that passes."""
 _TACTICS = "tactic.budget"
 """With 0, a build times nothing. That is several times quicker, and shows as well what a route loses."""
 _TIE = 1.02
@@ -109,16 +114,14 @@ class Routes:
         axes = [*(_fixed(name, value) for name, value in base.items()), *self._axes(suggested)]
         return Space(axes, partial(_can_win, trials) if trials else None)
 
-    def stages(self, search: str, trials: Sequence[Trial]) -> Iterator[tuple[Space, str]]:
-        """Each space with its strategy: precisions, then the knobs on top of the best. `trials` grows meanwhile."""
+    def stages(self, search: str, trials: Sequence[Trial]) -> Iterator[Stage]:
+        """Precisions, then the knobs on top of the best. `trials` grows meanwhile."""
         if search != "auto" or self.precisions is None:
             yield self.space, search
             return
         spaces, (axis,) = [self.precisions], self.precisions.axes
 
-        def tried() -> list[Trial]:
-            return [trial for trial in trials if any(each.locate(trial.config) is not None for each in spaces)]
-
+        tried = partial(_within, spaces, trials)
         if not self._listed and "fp16" in axis.values:
             promising = tuple(value for value in axis.values if value not in _OUTDONE_BY_FP16)
             yield Space([Axis(PRECISION, promising, axis.default)]), "fast"
@@ -129,14 +132,36 @@ class Routes:
             common = [_LOSSIER, *(axis.name for axis in self.above(best.config).axes)]
             lossy = [t for t in tried() if t.status is Status.INACCURATE and (t.value or math.inf) < (best.value or 0)]
             for trial in (trial for trial in lossy if not any(_outdoes(other, trial) for other in lossy)):
-                untimed = {_TACTICS: 0} if _TACTICS in common else {}
-                yield (rescue := self.above({**trial.config, **untimed}, common, trials)), "fast"
-                for saved in ranked(each for each in trials if rescue.locate(each.config) is not None)[:1]:
-                    spaces.append(Space([_fixed(*pair) for pair in saved.config.items() if pair[0] not in untimed]))
+                for saved in (yield from self._rescue(trial, common, trials)):
+                    spaces.append(self._confirmation(saved, trials))
                     yield spaces[-1], "fast"
         passed = ranked(tried())
         base = _most_accurate_of_the_fastest(passed).config if passed else self.default
-        yield self.above(base, [_NO_FASTER], trials), "auto"
+        yield self.above(base, _NO_FASTER, trials), "auto"
+
+    def _rescue(
+        self, lossy: Trial, common: Sequence[str], trials: Sequence[Trial]
+    ) -> Generator[Stage, None, list[Trial]]:
+        """Tries the knobs that are not `common`, and returns the fastest trial that passed, if any did."""
+        spaces = [self.above({**lossy.config, **({_TACTICS: 0} if _TACTICS in common else {})}, common, trials)]
+        yield spaces[0], "fast"
+        # A change that helps much, though not enough, may leave fewer layers to keep wide.
+        best = min((trial.value or 0 for trial in _within(spaces, trials) if trial.ok), default=math.inf)
+        others = [*common, *(axis.name for axis in spaces[0].axes if axis.name not in _KEPT_WIDE)]
+        for trial in _within(spaces, trials):
+            helps = not trial.ok and 2 * (trial.loss or math.inf) < (lossy.loss or 0)
+            if helps and (trial.value or math.inf) < best and trial.config.keys().isdisjoint(_KEPT_WIDE):
+                spaces.append(self.above(trial.config, others, trials))
+                yield spaces[-1], "fast"
+        return ranked(_within(spaces, trials))[:1]
+
+    def _confirmation(self, saved: Trial, trials: Sequence[Trial]) -> Space:
+        """Its route with tactics timed. Those round a little differently, and may need a few more layers kept wide."""
+        config, axes = {name: value for name, value in saved.config.items() if name != _TACTICS}, []
+        for name, value in config.items():
+            more = sorted(n for n in self._suggest(config)[name] if n > value)[:2] if name in _KEPT_WIDE else ()
+            axes.append(Axis(name, (value, *more), value))
+        return Space(axes, partial(_can_win, trials))
 
     def hints(self, trials: Iterable[Trial]) -> list[Config]:
         """The best routes of another sweep, less those that this one's knobs or fixed choices rule out."""
@@ -163,6 +188,10 @@ class Routes:
     def _axes(self, suggested: Mapping[str, Sequence[Any]]) -> list[Axis]:
         axes = (Axis(name, tuple(values), self._knobs[name].default) for name, values in suggested.items())
         return [Axis(axis.name, axis.choices, axis.default, implied=True) for axis in axes]
+
+
+def _within(spaces: Sequence[Space], trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if any(each.locate(trial.config) is not None for each in spaces)]
 
 
 def _outdoes(one: Trial, other: Trial) -> bool:
