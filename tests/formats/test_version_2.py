@@ -3,6 +3,7 @@
 import pytest
 
 import hotroute
+from hotroute.compiler.numerics.layer_record import LayerRecord
 from hotroute.core.state import run_once
 from hotroute.plan.file import read_plan
 from tests.compiler.models import assert_close
@@ -27,6 +28,15 @@ def test_a_plan_opens_whole(name):
         Engine(path, device=99)
 
 
+def test_an_int8_plan_is_rebuilt_from_what_it_measured():
+    case, path = SAMPLES["int8"][0], FOLDER / "int8.plan"
+    record = LayerRecord.from_json(read_plan(path).settings["layers"])
+    assert [seen.loadings.shape for seen in record.channels.values()] == [(32, 8)] * 2 and record.effects
+    engine = hotroute.rebuild(path, device="sim")
+    assert {step["precision"] for step in engine.describe()["steps"] if step["kind"] == "matmul"} == {"fp16", "int8"}
+    assert_close(engine.run(case.feeds[0]), case.expected(case.feeds[0]), 3e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SAMPLES)
 def test_its_own_kernels_run_in_both_runtimes(name):
@@ -37,6 +47,6 @@ def test_its_own_kernels_run_in_both_runtimes(name):
         pytest.skip("these plans are for sm_90")
     case, path = SAMPLES[name][0], FOLDER / f"{name}.plan"
     outputs = hotroute.load(path).context().run(passed(case))
-    assert_close(outputs, {"y": case.expected(case.feeds[0])["y"]}, 5e-3)
+    assert_close(outputs, {"y": case.expected(case.feeds[0])["y"]}, 3e-2 if name == "int8" else 5e-3)
     with Engine(path) as engine, Context(engine) as context:
         assert_same_bits(context.run(passed(case)), outputs)

@@ -33,11 +33,17 @@ VALUES = Case(
     {},
     [{"x": _normal(1, 1, 4, 4), "scales": np.float32([1, 1, scale, scale])} for scale in (1.5, 2.5)],
 )
+LAYERS = Case(
+    "(float[40, 32] x) => (float[40, 32] y) { p = MatMul(x, u)  h = Relu(p)  y = MatMul(h, v) }",
+    {"u": _normal(32, 32), "v": _normal(32, 32)},
+    [{"x": 8 * _normal(40, 3) @ _normal(3, 32) + _normal(40, 32) / 4}],
+)
 SAMPLES = {
     "full": (LOOKUP, {"precision": "fp16", "route": "-matmul.tma=on"}),
     "lean": (LOOKUP, {"precision": "fp16", "route": "-matmul.tma=on"}),
     "state": (CACHE, {"state": {"past": "present"}}),
     "values": (VALUES, {"inputs": VALUES.feeds}),
+    "int8": (LAYERS, {"inputs": LAYERS.feeds, "precision": "int8", "route": "-precision.keep=1"}),
 }
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from hotroute.compiler.numerics.coding import row_coding
 from hotroute.compiler.numerics.layer_record import LayerRecord
 from hotroute.model import Model
 from hotroute.plan.file import read_plan, write_plan
+from hotroute.runtime.describe import describe_plan
 from tests.compiler.models import CASES, Case, ints
 from tests.compiler.numerics.test_precision import build, cosine_loss, precisions
 from tests.compiler.stages import run_tasks
@@ -257,6 +258,14 @@ def test_a_plan_rounds_its_weights_the_same_way_without_its_samples(normal, tmp_
     assert LayerRecord.from_json(read_plan(path).settings["layers"]).channels["MatMul_0"].loadings.any()
     again = hotroute.rebuild(path, device="sim")
     np.testing.assert_array_equal(again.run(case.feeds[0])["y"], engine.run(case.feeds[0])["y"])
+
+
+def test_a_lean_plan_leaves_out_what_only_a_build_needs(normal, tmp_path):
+    case = one_layer(normal(32, 32), [normal(50, 32)])
+    engine = hotroute.build(case.model, target="sm_90", precision="int8", inputs=case.feeds)
+    engine.save(path := tmp_path / "lean.plan", source=False)
+    assert "channels" not in read_plan(path).settings["layers"]
+    assert describe_plan(read_plan(path))["fingerprint"] == engine.describe()["fingerprint"]
 
 
 def residual_blocks(kind, normal):
