@@ -161,8 +161,8 @@ def test_a_lossy_precision_is_rescued_by_a_knob_of_its_own():
 def test_the_fewest_layers_to_keep_wide_are_found_by_bisection(passes_at, slow_at, tried):
     class Layered(World):
         def space(self, base):
-            kept = {"precision.keep": (0, 1, 2, 4)} if base.settings.get("precision") == "fp16" else {}
-            return {"precision": ("fp32", "fp16"), **kept}
+            offered = base.settings == {"precision": "fp16"}  # The CPU offers no knob that a route has set.
+            return {"precision": ("fp32", "fp16"), **({"precision.keep": (0, 1, 2, 4)} if offered else {})}
 
     speeds = {f"-precision.keep={count}": 2.5 if count >= slow_at else 1 + count / 10 for count in (1, 2, 4)}
     errors = {f"-precision.keep={count}": 1e-4 for count in (1, 2, 4) if count >= passes_at}

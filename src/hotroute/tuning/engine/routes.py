@@ -159,7 +159,7 @@ class Routes:
         """Its route with tactics timed. Those round a little differently, and may need a few more layers kept wide."""
         config, axes = {name: value for name, value in saved.config.items() if name != _TACTICS}, []
         for name, value in config.items():
-            more = sorted(n for n in self._suggest(config)[name] if n > value)[:2] if name in _KEPT_WIDE else ()
+            more = sorted(n for n in self._suggest(config).get(name, ()) if n > value)[:2] if name in _KEPT_WIDE else ()
             axes.append(Axis(name, (value, *more), value))
         return Space(axes, partial(_can_win, trials))
 
