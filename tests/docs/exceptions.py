@@ -14,6 +14,7 @@ NOT_RUN = {
     "python -m benchmarks.run": "needs a GPU and PyTorch",
     "python -m benchmarks.versions": "needs a GPU, and the benchmark's exports",
     "python -m benchmarks.tuned": "needs a GPU, and the benchmark's exports",
+    "python -m benchmarks.trained": "needs a GPU and PyTorch, and downloads four models",
     "python -m benchmarks.dynamic": "needs a GPU and PyTorch",
     "python -m benchmarks.decoding": "times kernels on a GPU",
     "python -m benchmarks.depth": "is a measurement, with six cold builds",

@@ -11,7 +11,9 @@ from hotroute.compiler.codegen.writer import DEPENDENT, PREFETCH, PRELOAD
 from hotroute.compiler.ir.groups import Contraction, Group
 from hotroute.compiler.ir.packed import WORD
 from hotroute.compiler.ir.target import Target
+from hotroute.compiler.numerics.layer_inputs import SCALES
 from hotroute.compiler.numerics.precision import PRECISION
+from hotroute.compiler.numerics.quantize import ROUND_RESIDUALS, rounds_residuals
 from hotroute.compiler.numerics.weights import WEIGHTS
 from hotroute.core.knobs import Knob, Route
 from hotroute.core.tensors import FLOAT8
@@ -31,7 +33,10 @@ def overrides(route: Route, groups: Sequence[Group], target: Target, timed: bool
 
 def _possible(route: Route, groups: Sequence[Group], target: Target, timed: bool) -> Iterator[Override]:
     if route[PRECISION] in LIMITS and all(getattr(group, "precision", "") != route[PRECISION] for group in groups):
-        yield Override(PRECISION, "fp16", "no matmul or convolution of this model is calibrated and can be quantized")
+        able = "can have a scale for each row" if route[SCALES] == "row_only" else "is calibrated and can be quantized"
+        yield Override(PRECISION, "fp16", f"no matmul or convolution of this model {able}")
+    if not rounds_residuals(route):
+        yield Override(ROUND_RESIDUALS, False, "-precision.loss cannot allow for what it would lose")
     stored = (operand.dtype for group in groups if isinstance(group, Contraction) for operand in group.operands)
     if {WORD, FLOAT8}.isdisjoint(stored):
         yield Override(WEIGHTS, "same", "no matmul of this model has float weights whose depth is a multiple of 32")

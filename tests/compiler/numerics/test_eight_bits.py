@@ -241,6 +241,25 @@ def test_a_sample_that_calibration_clips_is_no_fault(way, normal, device_name):
     assert cosine_loss({"y": engine.run({"x": x})["y"][8:]}, {"y": case.expected({"x": x})["y"][8:]}) < 1e-3
     with pytest.raises(hotroute.Error, match="far outside"):
         engine.run({"x": 3 * x})
+    with pytest.raises(hotroute.Error, match="far outside"):
+        engine.run({"x": 20 * normal(3000, 32)})  # The one loud channel makes no room for the others.
+
+
+@pytest.mark.parametrize("precision", EIGHT_BITS)
+def test_one_huge_value_in_the_samples_does_not_spoil_other_rows(precision, normal):
+    (x := normal(2000, 256))[0, 5] = 1000
+    case = one_layer(normal(256, 64), [x, normal(2000, 256)])
+    assert loss(case, f"-precision={precision}") < {"int8": 3e-4, "fp8": 1e-3}[precision]
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(2, 7), (4, 7), (12, 3)])
+def test_an_image_of_few_and_unlike_channels_is_not_given_one_scale(channels, kernel, normal):
+    units = np.where(np.arange(channels) == 1, 4000, 1).astype(np.float32)[:, None, None]
+    text = f"""(float[1, {channels}, 21, 21] x) => (float[1, 32, a, b] y) {{
+        h = Conv<strides=[2, 2]>(x, w)  r = Relu(h)  y = Conv(r, k)
+    }}"""
+    constants = {"w": normal(32, channels, kernel, kernel) / units / 9, "k": normal(32, 32, 1, 1)}
+    assert loss(Case(text, constants, [{"x": normal(1, channels, 21, 21) * units}]), "-precision=int8") < 3e-4
 
 
 @pytest.mark.parametrize("precision", EIGHT_BITS)
@@ -297,6 +316,25 @@ def test_a_residual_that_is_stored_anyway_is_not_rounded(normal):
     case = Case(text, {"w": normal(64, 64)}, [{"x": normal(9, 64)}])
     routes = ("", "-precision.round_residuals=on")
     assert len({build(case, "sim", "int8", each, inputs=case.feeds).describe()["fingerprint"] for each in routes}) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "route"),
+    [
+        ("s = Add(a, eps)  r = Sqrt(s)  y = Div(p, r)", ""),
+        ("s = Add(a, x)  y = Mul(s, p)", ""),
+        ("s = Add(a, p)  y = Floor(s)", ""),
+        ("[sum] y = Add(a, p)", "-precision.layers=sum:fp32"),
+        ("y = Add(a, p)", "-precision.loss=1"),
+    ],
+)
+def test_a_sum_that_is_no_residual_or_needs_its_digits_does_not_read_codes(body, route, normal):
+    case = one_layer(normal(64, 64), [normal(9, 64)], f"a = Sigmoid(x)  p = MatMul(a, w)  {body}", eps=np.float32(1e-6))
+    off, on = (
+        build(case, "sim", "int8", f"{route} -precision.round_residuals={value}", inputs=case.feeds).run(case.feeds[0])
+        for value in ("off", "on")
+    )
+    np.testing.assert_array_equal(on["y"], off["y"])
 
 
 def test_routes_that_differ_only_in_their_ranges_are_different_programs(normal):

@@ -9,7 +9,14 @@ import numpy as np
 from hotroute.compiler.ir.annotations import Channels
 from hotroute.core.tensors import FLOAT8, FLOAT32, FLOAT64, INT8, Array
 from hotroute.model.quantization import rounding
-from hotroute.model.quantization.balancing import Balance, bias_correction, centre_of, peak_factors
+from hotroute.model.quantization.balancing import (
+    Balance,
+    balance,
+    bias_correction,
+    centre_of,
+    peak_factors,
+    towards_peaks,
+)
 from hotroute.model.quantization.compensation import compensated
 from hotroute.model.quantization.statistics import LIMITS
 
@@ -43,12 +50,6 @@ class Coding:
     def shifts(self) -> Array:
         return np.asarray(-self.balance.centre / self.balance.factors, FLOAT32)
 
-    @property
-    def fault_level(self) -> float:
-        """The magnitude, in codes, beyond which a fixed range reports a fault. Samples that it clips are within it."""
-        seen = np.abs(self.seen.table[2:] * self.gains + self.shifts).max()
-        return max(LIMITS[self.precision] * _CHANNEL_HEADROOM / _SPAN[self.precision], HEADROOM * float(seen))
-
     def weights(self, weight: Array) -> tuple[Array, Array, Array]:
         """The codes of `[taps * channels, columns]` weights, and for each column a scale and what to add after it."""
         taps = len(weight) // len(self.mean)
@@ -72,11 +73,11 @@ def row_coding(seen: Channels, weights: Sequence[Array], precision: str, normali
 
     Unless they are `normalized`, rows may be of any size, and a correction for the mean row would swamp a small one.
     """
-    mean, deviation, low, high = seen.table
-    centre = centre_of(mean, deviation)
-    factors = peak_factors(np.maximum(high - centre, centre - low), _by_channel(weights, seen), fixed=False)
-    found = Balance(centre, (factors / np.median(factors)).astype(FLOAT32))
-    return Coding(precision, seen, found, mean if normalized else centre)
+    (mean, deviation, *ends), matrices = seen.table, _by_channel(weights, seen)
+    found = balance(mean, deviation, matrices)
+    if precision == "int8":
+        found = towards_peaks(found, np.abs(np.array(ends, FLOAT64) - found.centre).max(0), matrices)
+    return Coding(precision, seen, found, mean if normalized else found.centre)
 
 
 def fixed_coding(
@@ -88,8 +89,11 @@ def fixed_coding(
     """
     mean, deviation, *ends = seen.table
     centre = centre_of(mean, deviation) if centred else np.zeros_like(mean)
-    low, high = (end.clip(-clip, clip).astype(FLOAT64) - centre for end in ends)
-    factors = peak_factors(np.maximum(high, -low), _by_channel(weights, seen), fixed=True)
+    seen_ends = np.array(ends, FLOAT64)
+    # However much is clipped, the samples themselves stay well short of a fault.
+    clipped, least_ends = seen_ends.clip(-clip, clip) - centre, (seen_ends - centre) * HEADROOM / _CHANNEL_HEADROOM
+    low, high = np.where(np.abs(clipped) > np.abs(least_ends), clipped, least_ends)
+    factors = peak_factors(np.maximum(high, -low), _by_channel(weights, seen))
     low, high = low / factors, high / factors
     least, most = min(low.min(), 0), max(high.max(), 0)
     step, zero = max(most, -least) / LIMITS[precision], 0
@@ -98,6 +102,11 @@ def fixed_coding(
         zero = np.ceil(-least / step) - 128
     factors = rounding.usable((factors * (step or clip / LIMITS[precision]) * _SPAN[precision]).astype(FLOAT32))
     return Coding(precision, seen, Balance(centre - zero * factors.astype(FLOAT64), factors), mean)
+
+
+def fault_level(precision: str) -> float:
+    """The magnitude, in codes, beyond which an input with a fixed coding is a fault."""
+    return LIMITS[precision] * _CHANNEL_HEADROOM / _SPAN[precision]
 
 
 def quantized_weights(weight: Array, precision: str) -> tuple[Array, Array]:

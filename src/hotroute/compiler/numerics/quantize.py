@@ -18,7 +18,7 @@ from hotroute.compiler.ir.deferred import Deferred
 from hotroute.compiler.ir.evaluate import compact, run_node
 from hotroute.compiler.ir.nodes import VIEWS, Graph, Node
 from hotroute.compiler.ir.patterns import constant, is_map, is_opaque, with_scalar
-from hotroute.compiler.numerics.coding import CODE_TYPES, quantized_weights
+from hotroute.compiler.numerics.coding import CODE_TYPES, fault_level, quantized_weights
 from hotroute.compiler.numerics.layer_inputs import (
     SCALES,
     LayerInput,
@@ -29,8 +29,9 @@ from hotroute.compiler.numerics.layer_inputs import (
     views_between,
     weight_of,
 )
+from hotroute.compiler.numerics.mix import LOSS
 from hotroute.compiler.numerics.precision import precision_of
-from hotroute.compiler.numerics.rounding import Analysis
+from hotroute.compiler.numerics.rounding import Analysis, Reason
 from hotroute.core.knobs import Route, switch
 from hotroute.core.sizes import typical
 from hotroute.core.tensors import FLOAT8, FLOAT32, INT8, Array, DType, is_float
@@ -43,6 +44,7 @@ ROUND_RESIDUALS = switch(
 )
 
 _CODES = (FLOAT8, INT8, np.dtype(np.uint8))
+_NEEDS_ITS_DIGITS = ~(Reason.OVERFLOW | Reason.UNDERFLOW)
 _SMALLEST_PEAK = 2.0**-118
 """The largest code, divided by this, is finite."""
 
@@ -79,11 +81,15 @@ def quantize(graph: Graph, route: Route) -> Graph:
     given = {layer for layer, precision in eligible.items() if precision == "int8" and _as_given(*layer.args)}
     calibrated = calibrated_layers(graph, route, {k: v for k, v in eligible.items() if k not in given})
     balanced = layer_inputs(graph, calibrated, route[SCALES])
-    if route[SCALES] == "row_only":
-        calibrated = {layer: calibrated[layer] for layer in balanced}
+    # A layer whose channels cannot be told apart stays wide: one scale for them all may lose everything.
+    calibrated = {
+        layer: precision
+        for layer, precision in calibrated.items()
+        if layer in balanced or route[SCALES] == "tensor" or _has_only_a_clip(graph.annotations[layer], route)
+    }
     inputs: dict[object, _Coded] = {}
     products: dict[Node, _Product] = {}
-    residuals = _residuals(graph, balanced.values()) if balanced and route[ROUND_RESIDUALS] else {}
+    residuals = _residuals(graph, route, balanced.values()) if balanced and rounds_residuals(route) else {}
 
     def coded(source: Node, found: LayerInput) -> _Coded:
         if found not in inputs:
@@ -143,17 +149,34 @@ def calibrated_layers(graph: Graph, route: Route, layers: dict[Node, str]) -> di
     }
 
 
-def _residuals(graph: Graph, inputs: Iterable[LayerInput]) -> dict[Node, LayerInput]:
-    """By tensor, the int8 inputs that nothing reads but their layers and sums."""
+def _has_only_a_clip(asked: Annotation, route: Route) -> bool:
+    """As from a calibration table."""
+    return asked.channels is None and route[SCALES] != "row_only"
+
+
+def rounds_residuals(route: Route) -> bool:
+    """The losses that `-precision.loss` adds up are of layers alone."""
+    return route[ROUND_RESIDUALS] and not route[LOSS]
+
+
+def _residuals(graph: Graph, route: Route, inputs: Iterable[LayerInput]) -> dict[Node, LayerInput]:
+    """By tensor, the int8 inputs that nothing reads but their layers, and sums with what those lead to."""
+    analysis, places = Analysis(graph, route, scan=False), {node: place for place, node in enumerate(graph.nodes)}
 
     def only_feeds(node: Node | None, layers: Sequence[Node]) -> bool:
         return node in layers or (isinstance(node, VIEWS) and all(only_feeds(x, layers) for x in graph.users[node]))
+
+    def is_residual(user: Node | None, found: LayerInput) -> bool:
+        if not user or not is_map(user, "add") or analysis.precisions[user] != "fp16":
+            return False
+        between = ir.ancestors([user], lambda node: places[node] <= places[found.source])
+        return not (analysis.reasons(found.source) & _NEEDS_ITS_DIGITS or set(found.layers).isdisjoint(between))
 
     return {
         found.source: found
         for found in set(inputs)
         if found.precision == "int8" and found.source.shape[-1] == len(found.coding.mean)
-        if all((x and is_map(x, "add")) or only_feeds(x, found.layers) for x in graph.users[found.source])
+        if all(only_feeds(user, found.layers) or is_residual(user, found) for user in graph.users[found.source])
     }
 
 
@@ -234,7 +257,7 @@ def _by_channel(x: Node, found: LayerInput) -> _Coded:
     x, limit, named = _unstored(x), found.asked.limit, found.layers[0]
     is_whole = x.shape[-1] == len(found.coding.mean)  # Other channels than the layers' own were not measured.
     steps = _balanced(_checked(x, limit * is_whole, named), found)
-    steps = _checked(steps, found.coding.fault_level * bool(limit), named)
+    steps = _checked(steps, fault_level(found.precision) * bool(limit), named)
     return _Coded(_stored(_in_range(steps, found.precision, ops.const), CODE_TYPES[found.precision]))
 
 

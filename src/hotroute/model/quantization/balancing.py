@@ -21,6 +21,8 @@ _STRENGTH = 0.8
 """SmoothQuant's migration strength. Weights take most, since their errors can be made to cancel. Nearer to 1, a quiet
 channel has too little room for inputs that the samples did not show.
 """
+_MOST_FOR_PEAKS = 2.0
+"""One rare value must not swell its channel's weights until the others round to nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +51,16 @@ def centre_of(mean: Array, deviation: Array) -> Array:
     return np.where(np.abs(mean) > deviation, mean, 0).astype(FLOAT32)
 
 
-def peak_factors(peaks: Array, weights: Sequence[Array], fixed: bool) -> Array:
-    """For an input whose step is set by the peaks of its centred channels: now if `fixed`, or else in each row."""
-    return np.asarray(
-        _floored(peaks, _PEAK_FLOOR if fixed else _FLOOR) ** _STRENGTH / _norms(weights) ** (1 - _STRENGTH)
-    )
+def peak_factors(peaks: Array, weights: Sequence[Array], floor: float = _PEAK_FLOOR) -> Array:
+    """For an input with a fixed range, whose step is set by the peaks of its centred channels."""
+    return np.asarray(_floored(peaks, floor) ** _STRENGTH / _norms(weights) ** (1 - _STRENGTH))
+
+
+def towards_peaks(found: Balance, peaks: Array, weights: Sequence[Array]) -> Balance:
+    """For an input whose rows each take their step from their own peak."""
+    change = peak_factors(peaks, weights, _FLOOR) / found.factors
+    change = (change / np.median(change)).clip(1 / _MOST_FOR_PEAKS, _MOST_FOR_PEAKS)
+    return Balance(found.centre, (found.factors * change).astype(FLOAT32))
 
 
 def bias_correction(mean: Array, weight: Array, rounded: Array, balance: Balance | None = None) -> Array:
