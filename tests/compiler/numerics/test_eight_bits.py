@@ -263,6 +263,25 @@ def test_an_image_of_few_and_unlike_channels_is_not_given_one_scale(channels, ke
 
 
 @pytest.mark.parametrize("precision", EIGHT_BITS)
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_spoils_only_its_own_column(value, precision, normal, device_name):
+    (weight := normal(64, 32))[3, 5] = value
+    case = one_layer(weight, [normal(20, 64)])
+    y = build(case, device_name, precision, inputs=case.feeds).run(case.feeds[0])["y"]
+    np.testing.assert_allclose(y, case.expected(case.feeds[0])["y"], atol=0.05)
+
+
+def test_samples_may_differ_in_a_layers_depth(normal):
+    text = """(float[4, k] x) => (float[4, 32] y) {
+        depth = Shape<start=1>(x)  rows = Slice(w, zero, depth, zero)  y = MatMul(x, rows)
+    }"""
+    feeds = [{"x": normal(4, depth)} for depth in (64, 32, 8)]
+    case = Case(text, {"w": normal(64, 32), "zero": ints(0)}, feeds)
+    engine = build(case, "sim", "int8", inputs=feeds)
+    assert max(cosine_loss(engine.run(feed), case.expected(feed)) for feed in feeds) < 1e-5
+
+
+@pytest.mark.parametrize("precision", EIGHT_BITS)
 def test_with_row_scales_alone_no_input_is_clipped_or_refused(precision, normal, device_name):
     case = one_layer(normal(32, 32) / 6, [normal(50, 32)], "p = MatMul(x, w)  h = Relu(p)  y = MatMul(h, w)")
     engine = build(case, device_name, precision, "-precision.scales=row_only", inputs=case.feeds)

@@ -53,7 +53,7 @@ class Seen(NamedTuple):
 
     histogram: Histogram
     channels: Channels | None
-    """None unless all its values were finite."""
+    """None unless all its values were finite, and every sample had as many channels."""
 
 
 class _ChannelStatistics(ChannelMoments):
@@ -61,9 +61,12 @@ class _ChannelStatistics(ChannelMoments):
         super().__init__(axis)
         self._low: Array = np.array(np.inf)
         self._high: Array = np.array(-np.inf)
-        self._common = CommonFactors(axis)
+        self._common, self._counts = CommonFactors(axis), set[int]()
 
     def add(self, values: Array) -> None:
+        self._counts.add(values.shape[self._axis])
+        if len(self._counts) > 1:
+            return
         super().add(values)
         self._common.add(values)
         others = tuple(axis for axis in range(values.ndim) if axis != self._axis % values.ndim)
@@ -71,7 +74,7 @@ class _ChannelStatistics(ChannelMoments):
         self._high = np.maximum(self._high, values.max(others, initial=-np.inf))
 
     def channels(self) -> Channels | None:
-        if not self.rows:
+        if not self.rows or len(self._counts) > 1:
             return None
         found = Channels.of(self.mean, self.deviation, self._low, self._high, self._axis == 1, self._common.loadings())
         return found if np.isfinite(found.table).all() else None

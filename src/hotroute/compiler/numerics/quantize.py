@@ -140,12 +140,13 @@ def eligible_layers(graph: Graph, route: Route) -> dict[Node, str]:
 
 
 def calibrated_layers(graph: Graph, route: Route, layers: dict[Node, str]) -> dict[Node, str]:
-    """Those of `layers` whose input has a range, and may be rounded."""
+    """Those of `layers` whose input has a range and may be rounded, and whose weights have codes."""
     analysis = cache(lambda: Analysis(graph, route, scan=False))
     return {
         layer: precision
         for layer, precision in layers.items()
         if graph.annotations.get(layer, Annotation()).clip and analysis().dot(layer) != "fp32"
+        if np.isfinite(weight_of(layer)).all()
     }
 
 
