@@ -57,7 +57,7 @@ def promising(graph: Graph, base: Route, target: Target, timed: bool) -> Mapping
     """Knobs that change this model's program, most promising first."""
     final, tasks = schedule(graph, base, alternatives := _Alternatives())
     passes = alternatives.space
-    space = {name: passes.pop(name) for name in passes.keys() & {quantize.ROUND_RESIDUALS.name}}
+    space = {name: values for name, values in passes.items() if name == quantize.ROUND_RESIDUALS.name}
     if _is_bound_by_weights(final):
         space[WEIGHTS.name] = [kind for kind in WEIGHTS.values if kind != "fp8" or target.has_fp8]
     if any(_are_independent(*pair) for pair in pairwise(tasks)):

@@ -116,8 +116,7 @@ def quantized_weights(weight: Array, precision: str) -> tuple[Array, Array]:
 
 
 def _column_scales(weight: Array, precision: str) -> Array:
-    peaks = np.maximum(weight.max(0), -weight.min(0)).astype(FLOAT32)
-    return rounding.usable((peaks / LIMITS[precision]).astype(FLOAT32))
+    return rounding.usable(rounding.column_scales(weight, largest=LIMITS[precision]))
 
 
 def rounded(values: Array, precision: str) -> Array:

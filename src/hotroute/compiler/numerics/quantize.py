@@ -79,7 +79,8 @@ class _Product:
 def quantize(graph: Graph, route: Route) -> Graph:
     eligible = eligible_layers(graph, route)
     given = {layer for layer, precision in eligible.items() if precision == "int8" and _as_given(*layer.args)}
-    calibrated = calibrated_layers(graph, route, {k: v for k, v in eligible.items() if k not in given})
+    analysis = cache(lambda: Analysis(graph, route, scan=False))
+    calibrated = calibrated_layers(graph, analysis, {k: v for k, v in eligible.items() if k not in given})
     balanced = layer_inputs(graph, calibrated, route[SCALES])
     # A layer whose channels cannot be told apart stays wide: one scale for them all may lose everything.
     calibrated = {
@@ -89,7 +90,7 @@ def quantize(graph: Graph, route: Route) -> Graph:
     }
     inputs: dict[object, _Coded] = {}
     products: dict[Node, _Product] = {}
-    residuals = _residuals(graph, route, balanced.values()) if balanced and rounds_residuals(route) else {}
+    residuals = _residuals(graph, analysis(), balanced.values()) if balanced and rounds_residuals(route) else {}
 
     def coded(source: Node, found: LayerInput) -> _Coded:
         if found not in inputs:
@@ -139,9 +140,8 @@ def eligible_layers(graph: Graph, route: Route) -> dict[Node, str]:
     return {node: precision for node, precision in asked if precision in LIMITS and is_eligible(node)}
 
 
-def calibrated_layers(graph: Graph, route: Route, layers: dict[Node, str]) -> dict[Node, str]:
+def calibrated_layers(graph: Graph, analysis: Callable[[], Analysis], layers: dict[Node, str]) -> dict[Node, str]:
     """Those of `layers` whose input has a range and may be rounded, and whose weights have codes."""
-    analysis = cache(lambda: Analysis(graph, route, scan=False))
     return {
         layer: precision
         for layer, precision in layers.items()
@@ -160,9 +160,9 @@ def rounds_residuals(route: Route) -> bool:
     return route[ROUND_RESIDUALS] and not route[LOSS]
 
 
-def _residuals(graph: Graph, route: Route, inputs: Iterable[LayerInput]) -> dict[Node, LayerInput]:
+def _residuals(graph: Graph, analysis: Analysis, inputs: Iterable[LayerInput]) -> dict[Node, LayerInput]:
     """By tensor, the int8 inputs that nothing reads but their layers, and sums with what those lead to."""
-    analysis, places = Analysis(graph, route, scan=False), {node: place for place, node in enumerate(graph.nodes)}
+    places = {node: place for place, node in enumerate(graph.nodes)}
 
     def only_feeds(node: Node | None, layers: Sequence[Node]) -> bool:
         return node in layers or (isinstance(node, VIEWS) and all(only_feeds(x, layers) for x in graph.users[node]))

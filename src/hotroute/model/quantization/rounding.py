@@ -4,11 +4,9 @@ import numpy as np
 
 from hotroute.core.tensors import FLOAT32, INT8, Array
 
-_LARGEST = np.float32(127)
 
-
-def column_scales(weight: Array, pairs: Array | None = None) -> Array:
-    """The finest step at which each column fits; zero for a column of zeros.
+def column_scales(weight: Array, pairs: Array | None = None, largest: float = 127) -> Array:
+    """The finest step at which each column fits the `largest` code; zero for a column of zeros.
 
     `pairs` lists rows, two by two, whose codes must also sum to at most 128 in size. With any uint8 inputs, the sum
     of those two products then fits the 16 bits that x86 without VNNI keeps of it. That costs a third of a bit or so,
@@ -17,7 +15,7 @@ def column_scales(weight: Array, pairs: Array | None = None) -> Array:
     peaks = np.abs(weight).max(axis=0)
     if pairs is not None and len(pairs):
         peaks = np.maximum(peaks, np.abs(weight[pairs[:, 0]] + weight[pairs[:, 1]]).max(axis=0))
-    return np.asarray(peaks / _LARGEST, FLOAT32)
+    return np.asarray(peaks / np.float32(largest), FLOAT32)
 
 
 def usable(scales: Array) -> Array:

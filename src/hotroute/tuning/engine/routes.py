@@ -38,8 +38,12 @@ def precision_of(config: Config) -> Config:
     return {name: value for name, value in config.items() if name.startswith(PRECISION) or name in _CPU_INT8_KNOBS}
 
 
-def differ_in_precision(configs: Iterable[Config]) -> bool:
-    return len({frozenset(precision_of(config).items()) for config in configs}) > 1
+def need_settled_timing(device: str, configs: Iterable[Config]) -> bool:
+    """Precisions differ in the power that they draw, and so in the clock that a busy GPU holds.
+
+    Short turns would share one clock among them.
+    """
+    return device.startswith("cuda") and len({frozenset(precision_of(config).items()) for config in configs}) > 1
 
 
 def is_narrow(config: Config) -> bool:

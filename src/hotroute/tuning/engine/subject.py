@@ -17,7 +17,7 @@ from hotroute.tuning.engine.engines import Engines
 from hotroute.tuning.engine.pool import LocalPool, WorkerPool
 from hotroute.tuning.engine.request import EngineRequest
 from hotroute.tuning.engine.result import Baseline, TuneResult
-from hotroute.tuning.engine.routes import PRECISION, Routes, differ_in_precision, precision_of, worth_their_loss
+from hotroute.tuning.engine.routes import PRECISION, Routes, need_settled_timing, precision_of, worth_their_loss
 from hotroute.tuning.engine.summary import why_nothing_passed
 from hotroute.tuning.engine.trials import EngineTrials
 from hotroute.tuning.engine.worker import EngineWorker, Tunable
@@ -61,7 +61,6 @@ class EngineSubject:
         caveat: str | None = None,
     ) -> None:
         self._driver, self._model, self._request, self._load, self._caveat = driver, model, request, load, caveat
-        self._on_gpu = request.device.startswith("cuda")
         self._pool: WorkerPool
         worker = partial(EngineWorker, model, clock=driver.clock)
         if selector is None:
@@ -106,7 +105,7 @@ class EngineSubject:
         driver.progress("opening the model", 1, 1)
 
         save_all = None if request.save_all is None else os.fspath(request.save_all)
-        judge = partial(EngineTrials, routes=self._routes, gate=self._gate, save_all=save_all, on_gpu=self._on_gpu)
+        judge = partial(EngineTrials, routes=self._routes, gate=self._gate, save_all=save_all, device=request.device)
         self._trials_on = cache(lambda engines: judge(driver, engines))
 
         def evaluate(engines: Engines, index: int, config: Config) -> Trial | None:
@@ -202,7 +201,7 @@ class EngineSubject:
         entered = [best[0].config, *affordable([trial.config for trial in best[1:]])]
         best = [trial for trial in best if trial.config in entered]
         racing = [trial for trial in best if final.enter(trial.config) != routes.default] or best
-        if self._on_gpu and differ_in_precision([routes.default, *entered]):
+        if need_settled_timing(self._request.device, [routes.default, *entered]):
             final.most_seconds = _SETTLED_FINAL_SECONDS
         self._trials_on(engines).compare(trial.config for trial in racing)
         fastest = final.race(racing)
@@ -252,7 +251,7 @@ class EngineSubject:
 
     def _final_seconds(self, engines: Engines) -> float:
         one_round = _FINAL_ENGINES * engines.block_seconds
-        settled = self._on_gpu and differ_in_precision(trial.config for trial in self._driver.trials)
+        settled = need_settled_timing(self._request.device, (trial.config for trial in self._driver.trials))
         wanted = _SETTLED_FINAL_SECONDS if settled else min((RACE_ROUNDS + PROOF_ROUNDS) * one_round, _FINAL_SECONDS)
         wanted = min(wanted, _FINAL_SHARE * self._driver.budget)
         return max(wanted, (FEWEST_PAIRS + 2) * one_round) + 2 * engines.check_seconds

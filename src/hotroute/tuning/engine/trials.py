@@ -7,7 +7,7 @@ from hotroute.core.accuracy.gate import Verdict
 from hotroute.tuning.driver import Driver
 from hotroute.tuning.engine.accuracy import Refusal, RouteGate
 from hotroute.tuning.engine.engines import Engines, OutOfTime
-from hotroute.tuning.engine.routes import PRECISION, Routes, differ_in_precision, is_narrow, precision_of
+from hotroute.tuning.engine.routes import PRECISION, Routes, is_narrow, need_settled_timing, precision_of
 from hotroute.tuning.evaluator import BuiltRoute, Evaluator
 from hotroute.tuning.final import finalists
 from hotroute.tuning.trial import Config, Status, Trial, ranked, route_text
@@ -22,11 +22,11 @@ class EngineTrials(Evaluator):
     timing_seconds, fewest_rounds, times_inaccurate = 2.0, 2, True
 
     def __init__(
-        self, driver: Driver, engines: Engines, routes: Routes, gate: RouteGate, save_all: str | None, on_gpu: bool
+        self, driver: Driver, engines: Engines, routes: Routes, gate: RouteGate, save_all: str | None, device: str
     ) -> None:
         super().__init__(driver.rng, driver.clock)
         self._driver, self._engines, self._routes, self._gate, self._save_all = driver, engines, routes, gate, save_all
-        self._on_gpu, self._settled = on_gpu, False
+        self._device, self._settled = device, False
         self._lost_anchors: set[str] = set()
         self._refused: dict[str, str] = {}
         self._earlier: Sequence[Trial] = ()
@@ -53,12 +53,8 @@ class EngineTrials(Evaluator):
         return self._engines.time(route_text(config), self._settled)
 
     def compare(self, configs: Iterable[Config]) -> None:
-        """Says which routes are timed next, which decides whether each timing waits for the clock to settle.
-
-        Precisions differ in the power that they draw, and so in the clock that a busy GPU holds. Short turns would
-        share one clock among them.
-        """
-        self._settled = self._on_gpu and differ_in_precision(configs)
+        """Says which routes are timed next, which decides whether each timing waits for the clock to settle."""
+        self._settled = need_settled_timing(self._device, configs)
 
     def evaluate(self, index: int, config: Config) -> Trial | None:
         """None if the budget ran out first."""
