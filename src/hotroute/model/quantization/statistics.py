@@ -13,6 +13,8 @@ from hotroute.core.tensors import FLOAT32, Array
 LIMITS = {"fp8": 448.0, "int8": 127.0}
 """The largest magnitude that each format holds."""
 METHODS = ("mse", "max", "percentile")
+FEWEST_ROWS = 8
+"""Statistics of each channel over fewer distinct rows would give those rows away, so they are not used or stored."""
 
 _DROPPED_BITS = 17
 """A value's bin is its float32 pattern without these bits, which makes 64 bins an octave."""
