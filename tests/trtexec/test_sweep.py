@@ -4,9 +4,11 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import hotroute
+from tests.tuning.engine.test_references import ONLY_Y, SAMPLES, two_heads
 
 PAIRS = (
     "--shapes=x:4x32 --refPair=1 --loadRefOutputs=y:y1.raw --loadInputs=x:x1.raw "
@@ -185,3 +187,17 @@ def test_every_route_of_a_sweep_keeps_the_workspace_limit(folder):
     assert folder.run(line, device="sim").verdict == "PASSED"
     free, forced = folder.rows()[1:]
     assert free["status"] == "ok" and "raise the limit from 128" in forced["reason"]
+
+
+def test_an_output_with_no_file_is_held_to_onnx_runtime_unless_it_is_ignored(folder):
+    onnx.save(two_heads(), "model.onnx")
+    SAMPLES[0]["x"].tofile("x.raw")
+    ONLY_Y[0]["y"].tofile("y.raw")
+    line = "--loadInputs=x:x.raw --loadRefOutputs=y:y.raw --accuracyAlgorithm=lInf --accuracyThreshold=0.5 "
+    lossy = folder.run(line + "--int8")
+    assert lossy.verdict == "FAILED" and "output 'z'" in lossy.err
+    assert folder.run(line).verdict == folder.run(line + "--int8 --hotrouteIgnoreOutputs=z").verdict == "PASSED"
+    sweep = "--saveEngine=best.plan --tuneBuildRoutes=-precision=[fp32|int8] "
+    for flag, status in (("", "inaccurate"), ("--hotrouteIgnoreOutputs=z", "ok")):
+        assert folder.run(line + sweep + flag).verdict == "PASSED"
+        assert [row["status"] for row in folder.rows()[1:]] == ["ok", status]

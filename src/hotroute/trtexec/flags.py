@@ -132,6 +132,9 @@ REFERENCES = ACCURACY.value("--loadRefOutputs=NAME:FILE,...", _files, None, "Raw
 PAIR = ACCURACY.numbered(
     "--refPair=N", [INPUTS, REFERENCES], "The --loadInputs and --loadRefOutputs after it are pair N"
 )
+IGNORED = ACCURACY.value(
+    "--hotrouteIgnoreOutputs=NAME,...", listed(str), (), "Outputs to leave unchecked; * is a wildcard"
+)
 THRESHOLD = ACCURACY.value("--accuracyThreshold=X", number(), None, "Every loss must be below this")
 METRIC = ACCURACY.value(
     "--accuracyAlgorithm=NAME", choice(*METRIC_TITLES), "l0", "l0 (the default), l1, l2, lInf or cos"

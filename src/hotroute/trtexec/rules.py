@@ -76,7 +76,8 @@ def _usage_errors(arguments: Arguments) -> Iterator[str]:
 
 
 def _accuracy_usage_errors(arguments: Arguments) -> Iterator[str]:
-    if not (given := arguments.among(flags.ACCURACY)):
+    given = arguments.among(flags.ACCURACY)
+    if not given or (given == [flags.IGNORED] and is_sweep(arguments)):
         return
     pairs = arguments.blocks(flags.PAIR)
     if flags.PAIR in arguments and len(pairs) < 2:

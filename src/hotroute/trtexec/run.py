@@ -159,9 +159,11 @@ def _check(workload: RunWorkload, engine: Engine, feeds: Sequence[Feed]) -> list
     """Logs the losses of each reference pair, and returns what is wrong."""
     arguments, failures = workload.arguments, []
     if flags.THRESHOLD in arguments:
-        for number, (pair, feed) in enumerate(zip(arguments.blocks(flags.PAIR), feeds, strict=True)):
-            outputs = engine.run(feed)
-            gate = Gate([workload.references(pair, outputs)], accuracy.metric(arguments), arguments[flags.THRESHOLD])
+        results = list(map(engine.run, feeds))
+        given = list(map(workload.references, arguments.blocks(flags.PAIR), results))
+        others = accuracy.other_answers(arguments, engine, feeds, given)
+        for number, outputs in enumerate(results):
+            gate = Gate([given[number]], accuracy.metric(arguments), arguments[flags.THRESHOLD], [others[number]])
             verdict = gate.judge([outputs])
             accuracy.log_losses(arguments, verdict.losses)
             if not verdict.passed:

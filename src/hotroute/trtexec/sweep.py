@@ -127,7 +127,8 @@ def run_sweep(arguments: Arguments, command: Sequence[str], resuming: bool) -> N
     driver = Driver(request, reporter.observe)
     is_edited = any(node.name.startswith(BOUNDARY) for node in workload.model.proto.graph.node)
     source = workload.model if is_edited or flags.COMPATIBILITY in arguments else str(arguments[flags.ONNX])
-    model = TunedModel(source, replace(options, inputs=tuple(feeds)), tuple(references or ()))
+    options = replace(options, inputs=tuple(feeds))
+    model = TunedModel(source, options, tuple(references or ()), ignore_outputs=arguments[flags.IGNORED])
     try:
         result = driver.run(EngineSubject(driver, model, request, partial(load, device=device)))
     except NothingPassed as failure:

@@ -56,6 +56,9 @@ def tune(
     references: Annotated[
         list[Path] | None, typer.Option(metavar="PATH...", help="The right outputs for each sample, in order.")
     ] = None,
+    ignore_output: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An output, or a glob, for the gate to leave unchecked.")
+    ] = None,
     save_all: Annotated[Path | None, typer.Option(metavar="NAME", help="Save trial N's plan as NAME.iterN.")] = None,
     report: Annotated[Path | None, typer.Option(help="An HTML file to write about the sweep.")] = None,
     ep_context: Annotated[Path | None, typer.Option(help="Also save the winner as a model for ONNX Runtime.")] = None,
@@ -150,6 +153,7 @@ def tune(
             seed=seed,
             hints=hints,
             references=arrays.read_for_model(references, model, outputs=True, io=io),
+            ignore_outputs=ignore_output,
             save_all=save_all,
             report=report,
             cluster=cluster,

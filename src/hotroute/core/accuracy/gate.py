@@ -28,6 +28,8 @@ _TOLERATED_NOISE = 0.03
 _LOOSE = 5
 _MOST_JOINED = 2**18
 _NAMELESS = ("<lambda>", "function")
+_COSINES = ("cos", "centred")
+"""Their thresholds are in the units of `relative`."""
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,29 @@ def recalled(record: object, metric: MetricLike, threshold: float | None) -> tup
         case {"metric": str(name), "threshold": float(tuned)} if metric is None:
             return restored(name), tuned if threshold is None else threshold
         case {"threshold": float(tuned), **tuned_with} if metric is not None:
-            same = tuned_with == _named(check_gate(metric, threshold))
+            same = _is_of(tuned_with, check_gate(metric, threshold))
             return metric, tuned if same and threshold is None else threshold
     if metric is None:
         raise Error("The plan's record of its accuracy gate is damaged; name a metric with --metric")
     return metric, threshold
+
+
+def recorded_gate(record: object, answers: Sequence[Feed], metric: MetricLike, threshold: float | None) -> "Gate":
+    """The gate that `recalled` gives, on a model's own answers. It treats each output as the record says."""
+    metric, threshold = recalled(record, metric, threshold)
+    metric, record = check_gate(metric, threshold), record if isinstance(record, Mapping) else {}
+    ignored, apart = (names if isinstance(names := record.get(key), list) else [] for key in ("ignored", "others"))
+    answers = [{name: x for name, x in feed.items() if name not in ignored} for feed in answers]
+    if not apart or not _is_of(record, metric):
+        return Gate(answers, metric, threshold)
+    others = [{name: x for name, x in feed.items() if name in apart} for feed in answers]
+    if isinstance(metric, Metric):
+        answers = [{name: x for name, x in feed.items() if name not in apart} or feed for feed in answers]
+    return Gate(answers, metric, threshold, others)
+
+
+def _is_of(record: Mapping[Any, Any], metric: Metric | LossFunction) -> bool:
+    return {key: record[key] for key in ("metric", "function", "code") if key in record} == _named(metric)
 
 
 def _name(metric: Metric | LossFunction) -> str:
@@ -96,13 +116,24 @@ class Gate:
     """Passes outputs whose loss is below the threshold, for every output of every sample.
 
     A missing output, another shape, or a NaN or infinity that differs from the reference fails under any metric.
+
+    `others` has ONNX Runtime's answers for the outputs that `references` leave out. `relative` judges those, since
+    another metric and its threshold were chosen for the outputs that were named.
     """
 
-    def __init__(self, references: Sequence[Feed], metric: MetricLike = None, threshold: float | None = None) -> None:
+    def __init__(
+        self,
+        references: Sequence[Feed],
+        metric: MetricLike = None,
+        threshold: float | None = None,
+        others: Sequence[Feed] = (),
+    ) -> None:
         if not references or not all(references):
             raise Error("The accuracy gate needs at least one reference output for each sample")
         self.metric = check_gate(metric, threshold)
         self.name = _name(self.metric)
+        if any(others) and self.metric is RELATIVE:
+            references, others = completed(references, others), ()
         preset = self.metric.threshold if isinstance(self.metric, Metric) else None
         try:
             self.references = [{name: _array(name, value) for name, value in feed.items()} for feed in references]
@@ -112,6 +143,8 @@ class Gate:
             self.threshold = float(threshold or preset or self._noise_threshold(floor))
         except _Unscorable as problem:
             raise Error(f"The metric cannot score even the reference: {problem}") from problem.__cause__
+        allowed = self.threshold if preset and self.name in _COSINES else 0
+        self._others = Gate(others, None, max(allowed, RELATIVE.threshold or 0)) if any(others) else None
 
     def judge(self, outputs: Sequence[Feed]) -> Verdict:
         """Takes the outputs of each sample, in the order of the references."""
@@ -121,6 +154,8 @@ class Gate:
             return Verdict(None, complaint=str(problem))
         worst = max(losses, key=losses.__getitem__)
         if losses[worst] < self.threshold:
+            if self._others and not (verdict := self._others.judge(outputs)).passed:
+                return Verdict(None, losses, f"against ONNX Runtime, {verdict.complaint}")
             return Verdict(losses[worst], losses)
         where = "" if worst == _WHOLE else f" of output {worst!r}"
         complaint = f"the {self.name} loss{where} is {losses[worst]:.3g}, and must be below {self.threshold:.3g}"
@@ -128,7 +163,8 @@ class Gate:
 
     def to_json(self) -> dict[str, Any]:
         """What a plan records. Of a function, that is only enough to know it again."""
-        return {**_named(self.metric), "threshold": self.threshold}
+        others = {"others": sorted(self._others.references[0])} if self._others else {}
+        return {**_named(self.metric), "threshold": self.threshold, **others}
 
     def looseness(self) -> str | None:
         """A warning if the answer to one sample nearly passes as the answer to the next."""
@@ -186,6 +222,10 @@ class Gate:
             if not math.isfinite(loss):
                 raise _Unscorable(f"the {self.name} loss is {loss}")
         return losses
+
+
+def completed(references: Sequence[Feed], others: Sequence[Feed]) -> Sequence[Feed]:
+    return [{**rest, **given} for given, rest in zip(references, others, strict=True)] if others else references
 
 
 def _array(name: str, value: object) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hotroute.core.accuracy.gate import Gate, MetricLike, Verdict
+from hotroute.core.accuracy.gate import Gate, MetricLike, Verdict, completed
 from hotroute.core.accuracy.metrics import RELATIVE
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Feed
@@ -29,6 +29,8 @@ class References:
     """The same, with some of them obtained a second time."""
     probes: Sequence[Probe] = ()
     warnings: Sequence[str] = ()
+    others: Sequence[Feed] = ()
+    """ONNX Runtime's, for the outputs that the user's references leave out."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,20 @@ class RouteGate:
     """Probes are scored by `relative`, since a task's own metric may mean nothing on inputs that were made up."""
 
     def __init__(self, references: References, metric: MetricLike, threshold: float | None) -> None:
-        self.gate = gate = Gate(references.outputs, metric, threshold)
-        if not (verdict := gate.judge(references.outputs)).passed:
+        self.gate = gate = Gate(references.outputs, metric, threshold, references.others)
+        whole = completed(references.outputs, references.others)
+        if not (verdict := gate.judge(whole)).passed:
             raise Error(
                 f"Even the reference fails against itself: {verdict.complaint}. Lower must be better in a metric"
             )
         if not (verdict := gate.judge(references.again)).passed:
             raise Error(
                 f"The model gives different answers to the same inputs: {verdict.complaint}. "
-                "Turn off its random operators, or give a metric that allows for them"
+                "Turn off its random operators, give a metric that allows for them, or name that output in "
+                "ignore_outputs (--ignore-output)"
             )
-        self._relative = gate if gate.metric is RELATIVE or not references.probes else Gate(references.outputs)
-        self._probes = [
-            (probe, Gate([self._padded(probe.reference, references.outputs)])) for probe in references.probes
-        ]
+        self._relative = gate if gate.metric is RELATIVE or not references.probes else Gate(whole)
+        self._probes = [(probe, Gate([self._padded(probe.reference, whole)])) for probe in references.probes]
 
     def on_samples(self, outputs: Sequence[Feed | Refusal]) -> Verdict:
         for number, output in enumerate(outputs):
@@ -94,7 +96,7 @@ class RouteGate:
 
     def _padded(self, outputs: Feed, on_samples: Sequence[Feed]) -> Feed:
         """An output of a few numbers has too few to show its scale, so it is scored among those of a sample."""
-        references = self.gate.references
+        references = self._relative.references
         padded = dict(outputs)
         for name in outputs.keys() & references[0].keys():
             sample = max(range(len(references)), key=lambda number: np.size(references[number].get(name, ())))

@@ -10,6 +10,7 @@ import onnx
 
 from hotroute.api import device_for, load
 from hotroute.backends import knob_set, open_compiler, parse_device
+from hotroute.compiler.refit.gate import gate_on
 from hotroute.core.accuracy.gate import Gate, MetricLike, recalled
 from hotroute.core.engine import Engine, Progress
 from hotroute.core.errors import Error, RunFault
@@ -17,10 +18,9 @@ from hotroute.core.knobs import Route
 from hotroute.core.layer_rules import LAYERS, Rule, format_rules, parse_rules
 from hotroute.core.options import BuildOptions, as_feeds
 from hotroute.core.state import run_once
-from hotroute.core.tensors import FLOAT16, Feed
+from hotroute.core.tensors import Feed
 from hotroute.model import Model
 from hotroute.model.ort import reference
-from hotroute.model.ort.inputs import Inputs
 from hotroute.model.wiring import named_nodes
 from hotroute.plan.file import read_plan
 
@@ -75,10 +75,9 @@ def check(
     options = BuildOptions.from_json(opened.settings)
     metric, threshold = recalled(options.gate, metric, threshold)
     engine, model = load(plan, device), Model.from_source(opened.source)
-    given = Inputs(model, floats=FLOAT16 if options.io else None)
-    if not (feeds := [given.check(feed) for feed in as_feeds(inputs)]):
+    if not (samples := as_feeds(inputs)):
         raise Error("There is nothing to check on; give sample inputs")
-    gate = Gate(list(map(reference(model), feeds)), metric, threshold)
+    gate, feeds = gate_on(samples, model, options, metric, threshold)
     try:
         verdict = gate.judge([run_once(engine, feed) for feed in feeds])
     except RunFault as fault:  # The reference took these inputs, so the plan is at fault. The message says where.

@@ -16,7 +16,8 @@ import numpy as np
 
 from hotroute import __version__
 from hotroute.backends import open_compiler
-from hotroute.core.accuracy.gate import Gate
+from hotroute.core.accuracy.gate import Gate, completed
+from hotroute.core.accuracy.outputs import ignored, not_checked, only, unnamed
 from hotroute.core.engine import Compiler, Engine
 from hotroute.core.errors import Error
 from hotroute.core.feeds import unknown_name
@@ -57,6 +58,7 @@ class TunedModel:
     given_references: tuple[Feed, ...] = ()
     libraries: Mapping[Key, str | None] = field(default_factory=registry.libraries)
     """Where the plugins of the process that made it come from."""
+    ignore_outputs: Sequence[str] = ()
 
     @cached_property
     def samples(self) -> Sequence[Feed]:
@@ -96,18 +98,24 @@ class TunedModel:
     def references(self, budget: float, amplified: bool) -> References:
         samples, given = self.samples, self.given_references
         largest = max(range(len(samples)), key=lambda number: sum(array.size for array in samples[number].values()))
-        if given:
-            outputs = [declared.name for declared in self.model.outputs]
-            for name in (name for feed in given for name in feed if name not in outputs):
-                raise unknown_name("output", name, outputs)
+        outputs = [declared.name for declared in self.model.outputs]
+        for name in (name for feed in given for name in feed if name not in outputs):
+            raise unknown_name("output", name, outputs)
+        if not (names := unnamed(outputs, given or [{}], self._ignored)):
             return self._with_probes(References(given, given), None, largest, budget, amplified)
-        run = reference(self.model)
-        runs = [Run.of(run, feed) for feed in samples]
+        try:
+            run = reference(self.model)
+            runs = [Run.of(run, feed) for feed in samples]
+        except Error as cause:
+            if not given:
+                raise
+            return References(given, given, warnings=[not_checked(names, cause), _NOT_PROBED])
         again, left = [each.outputs for each in runs], _allowance(_REPEATING_SHARE * budget)
         for number in range(0, len(runs), 2):
             if (left := left - runs[number].seconds) >= 0:
                 again[number] = run(samples[number])
-        references = References([each.outputs for each in runs], again)
+        answers, again = [only(names, each.outputs) for each in runs], [only(names, each) for each in again]
+        references = References(given, completed(given, again), others=answers) if given else References(answers, again)
         return self._with_probes(references, (run, runs[largest]), largest, budget, amplified)
 
     def rebuild(self, winner: Engine, route: str) -> Engine:
@@ -124,6 +132,7 @@ class TunedModel:
             **({"bounds": str(options["bounds"])} if self.options.bounds else {}),
             **({"values": str(options["values"])} if self.options.values else {}),
             **({"state": str(options["state"])} if self.options.state else {}),
+            **({"ignored": self._ignored} if self._ignored else {}),
             **({"refittable": True} if self.options.refittable else {}),
             **({"plugins": digests} if (digests := _plugin_digests(self.model)) else {}),
             "hotroute": __version__,
@@ -132,8 +141,12 @@ class TunedModel:
         }
 
     def save(self, engine: Engine, gate: Mapping[str, Any], path: str) -> None:
-        plan = plan_of(engine)
+        plan, gate = plan_of(engine), {**gate, **({"ignored": self._ignored} if self._ignored else {})}
         write_plan(replace(plan, settings={**plan.settings, "gate": gate}), path)
+
+    @cached_property
+    def _ignored(self) -> list[str]:
+        return ignored(self.ignore_outputs, [declared.name for declared in self.model.outputs], self.given_references)
 
     def _with_probes(
         self,
@@ -151,19 +164,18 @@ class TunedModel:
         try:
             run, base = known or (fresh := reference(self.model), Run.of(fresh, feed))
             # The user's references may be of another model, or be labels.
-            agrees = known is not None or Gate([expected]).judge([base.outputs]).passed
+            agrees = not self.given_references or Gate([expected]).judge([base.outputs]).passed
         except Error:
             agrees = False
         if not agrees:
             return replace(references, warnings=[_NOT_PROBED])
-        names = [name for name in expected if isinstance(base.outputs[name], np.ndarray)]
+        judged = completed(references.outputs, references.others)[sample]
+        names = [name for name in judged if isinstance(base.outputs[name], np.ndarray)]
         if not names:
             return references
 
-        def outputs(of: Feed) -> Feed:
-            return {name: of[name] for name in names}
-
-        prober = Prober(lambda feed: outputs(run(feed)), replace(base, outputs=outputs(base.outputs)), self.samples)
+        base = replace(base, outputs=only(names, base.outputs))
+        prober = Prober(lambda feed: only(names, run(feed)), base, self.samples)
         seconds, longest = _allowance(_PROBING_SHARE * budget) / len(profiles), Tables(self.model).longest_sequence()
         ends = {probe.description: probe for specs in profiles for probe in prober.ends(specs, longest, seconds)}
         probes = [*ends.values(), *(prober.amplified() if amplified else ())]

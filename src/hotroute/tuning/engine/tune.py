@@ -11,6 +11,7 @@ from hotroute.api import load
 from hotroute.backends import resolve_device
 from hotroute.compiler.autotune.timing_cache import CacheFiles, prepare
 from hotroute.core.accuracy.gate import GATE_VERSION, MetricLike
+from hotroute.core.accuracy.outputs import as_names
 from hotroute.core.engine import Engine, Progress
 from hotroute.core.errors import Error
 from hotroute.core.options import BuildOptions, Profile, as_feeds
@@ -70,6 +71,7 @@ def tune(
     constants: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
     references: Feed | Sequence[Feed] | None = None,
+    ignore_outputs: str | Sequence[str] | None = None,
     trials: int | None = None,
     timeout: float | None = None,
     seed: int = 0,
@@ -97,7 +99,9 @@ def tune(
         search: `auto`, `fast`, `full`, `mixed`, `mixed-fast`, `bayes` or `evolve`.
         budget: Seconds for the whole call; None for no limit. The default route is always built and timed.
         journal: A JSON Lines file that records each trial, and is resumed if it exists.
-        references: The right outputs for each sample, in place of ONNX Runtime's. Only those named are checked.
+        references: The right outputs for each sample, in place of ONNX Runtime's. Outputs that they leave out are
+            still held to ONNX Runtime's, by `relative`.
+        ignore_outputs: Names or globs of outputs that the gate leaves unchecked. The plan records them.
         trials: The most trials, those in the journal included.
         timeout: Seconds that one build or run may take. By default, it is stopped after a long silence.
         seed: For the search and for the order of timings.
@@ -144,7 +148,8 @@ def tune(
         if references is not None and len(answers) != (count := len(options.inputs)):
             raise Error(f"There are {len(answers)} references for {count} sample inputs; give one for each")
         driver = Driver(request, observer)
-        tuned = replace(_tuned(model, options, profile, constants, state), given_references=answers)
+        tuned = _tuned(model, options, profile, constants, state)
+        tuned = replace(tuned, given_references=answers, ignore_outputs=as_names(ignore_outputs))
         sent = replace(tuned, source=tuned.model) if selector else tuned  # A path would mean nothing on a cluster.
         opener = partial(_load_if_able, options.device) if selector else partial(load, device=options.device)
         caveat = None if options.inputs else _GENERATED
