@@ -71,7 +71,7 @@ def test_enqueue_reads_and_writes_bound_arrays(engine, bench):
         context.enqueue(bench.stream.handle)
         wanted = expected(MODEL, {"x": normal(3, 3, 3) / gain})
         assert_same({name: array.read() for name, array in outputs.items()}, {name: wanted[name] for name in outputs})
-    context.run({"x": normal(2, 3, 3)})
+    context.bind("x", bench.array(normal(2, 3, 3)).bindable)
     with pytest.raises(hotroute.Error, match=r"'y' has shape \[2, 3, 3\]"):
         context.enqueue(bench.stream.handle)
 

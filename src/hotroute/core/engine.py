@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from hotroute.core.errors import Error
 from hotroute.core.knobs import KnobSet, Route
 from hotroute.core.tensors import Array, Feed
 
@@ -25,6 +26,15 @@ def can_finish_early(stage: str, done: int, total: int) -> bool:
     return done < total and (stage == REFINING or (stage == TIMING and done > 0))
 
 
+def require_rebound(replaced: Collection[str]) -> None:
+    """`replaced` has the inputs whose bound arrays `run` has let go of. The caller may still be writing to those."""
+    if replaced:
+        raise Error(
+            f"`run` has replaced the array that was bound to input {next(iter(replaced))!r}; "
+            "bind it again before `enqueue`, or give `run` a context of its own"
+        )
+
+
 class Context(ABC):
     """One set of buffers over an engine's weights. Calls from several threads take turns."""
 
@@ -38,7 +48,10 @@ class Context(ABC):
 
     @abstractmethod
     def enqueue(self, stream: int = 0) -> None:
-        """Starts a run on a CUDA stream with the last inputs. Without a GPU, it has finished on return."""
+        """Starts a run on a CUDA stream with the last inputs. Without a GPU, it has finished on return.
+
+        It raises if `run` has replaced a bound input, until that is bound again.
+        """
 
     def check(self, wait: bool = True) -> None:  # noqa: B027 (on a CPU, `enqueue` itself raises)
         """Waits for the enqueued runs, and raises if a kernel met a bad index or a value that its type cannot hold.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hotroute.core.engine import Context, Engine
+from hotroute.core.engine import Context, Engine, require_rebound
 from hotroute.core.errors import Error
 from hotroute.core.feeds import unknown_name
 from hotroute.core.knobs import Route
@@ -83,13 +83,15 @@ class CpuContext(Context):
         self._engine = engine
         self._lock = threading.Lock()
         self._last: dict[str, Array] = {}
+        self._bound_inputs: dict[str, Array | None] = {}
+        """None where `run` has taken the array's place."""
         self._bound_outputs: dict[str, Array] = {}
 
     def run(self, inputs: Feed) -> dict[str, Array]:
         """The feed takes the place of any bound inputs. Bound outputs are left for `enqueue` and not written."""
         arrays = {name: array.copy() for name, array in self._engine._inputs.check(inputs).items()}
         with self._lock:
-            self._last = arrays
+            self._replace_inputs(arrays)
             return self._engine._execute(arrays)
 
     def bind(self, name: str, array: Any) -> None:
@@ -104,7 +106,7 @@ class CpuContext(Context):
             raise Error(f"To be bound without a copy, {name!r} must be a contiguous {dtype} array, not a {found} one")
         with self._lock:
             if tensors[name] in model.inputs:
-                self._last[name] = view
+                self._last[name] = self._bound_inputs[name] = view
             elif view.flags.writeable:
                 self._bound_outputs[name] = view
             else:
@@ -112,6 +114,7 @@ class CpuContext(Context):
 
     def enqueue(self, stream: int = 0) -> None:
         with self._lock:
+            self._require_rebound()
             self._deliver(self._engine._execute(self._last_inputs()))
 
     def time(self, runs: int = 10) -> float:
@@ -123,6 +126,12 @@ class CpuContext(Context):
             for _ in range(runs):
                 self._engine._execute(arrays)
             return (time.perf_counter() - start) * 1e3 / runs
+
+    def _replace_inputs(self, arrays: dict[str, Array]) -> None:
+        self._last, self._bound_inputs = arrays, dict.fromkeys(self._bound_inputs)
+
+    def _require_rebound(self) -> None:
+        require_rebound([name for name, array in self._bound_inputs.items() if array is None])
 
     def _last_inputs(self) -> dict[str, Array]:
         for declared in self._engine._model.inputs:
@@ -152,12 +161,13 @@ class StatefulCpuContext(CpuContext):
         with self._lock:
             arrays = {name: x.copy() if name in inputs else x for name, x in self._with_state(inputs).items()}
             results, self._state = split(self._engine._execute(arrays), self._pairs)
-            self._last = {name: array for name, array in arrays.items() if name not in self._pairs}
+            self._replace_inputs({name: array for name, array in arrays.items() if name not in self._pairs})
             self._repeatable = arrays
             return results
 
     def enqueue(self, stream: int = 0) -> None:
         with self._lock:
+            self._require_rebound()
             arrays = self._with_state(self._last)
             results, following = split(self._engine._execute(arrays), self._pairs)
             self._deliver(results)

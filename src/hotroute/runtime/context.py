@@ -60,6 +60,8 @@ class ProgramContext(Context):
         self._inputs: dict[str, Placement] = {}
         self._outputs: dict[str, Placement] = {}
         self._bound: dict[str, ForeignArray] = {}
+        self._replaced: list[str] = []
+        """The inputs whose bound arrays `run` has taken the place of."""
         self._schedules: OrderedDict[Hashable, Schedule] = OrderedDict()
         self._room = SCHEDULES_KEPT * max([1, *(len(pipeline.programs) for pipeline in plan.pipelines)])
         self._unchecked = False
@@ -104,6 +106,8 @@ class ProgramContext(Context):
                 self._finished.bind(name, found)
             (self._inputs if is_input else self._outputs)[name] = Placement(found.address, found.shape)
             self._bound[name] = found
+            if name in self._replaced:
+                self._replaced.remove(name)
             self._rebound(name)
 
     @abstractmethod
@@ -113,6 +117,12 @@ class ProgramContext(Context):
     @abstractmethod
     def _rebound(self, name: str) -> None:
         """Forgets whatever was worked out from the array that `name` had before."""
+
+    def _unbind_inputs(self) -> list[ForeignArray]:
+        """The arrays must be held until the GPU has finished with them."""
+        names = [name for name in self._bound if name in self._input_specs]
+        self._replaced += names
+        return [self._bound.pop(name) for name in names]
 
     def _converted(self, inputs: Feed) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):

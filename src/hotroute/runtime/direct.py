@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from hotroute.core.engine import require_rebound
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Array, Feed
 from hotroute.runtime.context import ProgramContext, bad_stream, check_runs
@@ -31,7 +32,7 @@ class DirectContext(ProgramContext):
         with self._lock:
             schedule = self._schedule(placed, {}, {name: arrays[name] for name in self._deciding})
             self._inputs, self._current = placed, None
-            self._bound, retired = {name: x for name, x in self._bound.items() if name not in placed}, self._bound
+            retired = self._unbind_inputs()
             with self._checked_run() as stream:
                 for name, array in arrays.items():
                     device.upload(placed[name].address, array, stream)
@@ -48,6 +49,7 @@ class DirectContext(ProgramContext):
         if not isinstance(stream, int) or stream < 0:
             raise bad_stream(stream)
         with self._lock:
+            require_rebound(self._replaced)
             schedule = self._current or self._resolve(stream)
             self._unchecked = True
             if self._gpu is None or self._finished is None:
@@ -82,9 +84,8 @@ class DirectContext(ProgramContext):
     def _resolve(self, stream: int) -> Schedule:
         """Values may change in place between runs, so a schedule that depends on them is never current."""
         self._require_inputs(self._inputs)
-        schedule = self._schedule(
-            self._inputs, self._outputs, {name: self._read(name, stream) for name in self._deciding}
-        )
+        outputs = {} if self._replaced else self._outputs  # They belong with the inputs that were bound.
+        schedule = self._schedule(self._inputs, outputs, {name: self._read(name, stream) for name in self._deciding})
         self._current = None if self._deciding else schedule
         return schedule
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotroute.core.engine import require_rebound
 from hotroute.core.errors import Error
 from hotroute.core.feeds import symbol_of
 from hotroute.core.sizes import Dim, Shape, Size, Sizes, Symbol, bounds, evaluate, leaves, symbols_in
@@ -100,7 +101,7 @@ class PipelineContext(ProgramContext):
                     results = zip(run.pipeline.outputs, run.pipeline.results, strict=True)
                     return {output.name: _result(run, output, name) for output, name in results}
             finally:
-                self._bound = {name: array for name, array in self._bound.items() if name not in arrays}
+                self._unbind_inputs()
 
     def bind(self, name: str, array: Any) -> None:
         """Inputs are read where they lie. Outputs are copied into `array` at the end of `enqueue`."""
@@ -124,9 +125,11 @@ class PipelineContext(ProgramContext):
                     "call `enqueue` outside the capture"
                 )
             with self._lock:
+                require_rebound(self._replaced)
                 self._unchecked = True
                 return self._deliver(self._execute(stream, capturing=True))
         with self._lock:
+            require_rebound(self._replaced)
             self._wait(stream)
             self._unchecked = True
             try:
@@ -140,7 +143,9 @@ class PipelineContext(ProgramContext):
         check_runs(runs)
 
         def work(stream: int) -> None:
-            self._deliver(self._execute(stream))
+            run = self._execute(stream)
+            if not self._replaced:
+                self._deliver(run)
 
         with self._lock, self._checked_run() as stream:
             work(stream)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hotroute.core.engine import require_rebound
 from hotroute.core.errors import Error
 from hotroute.core.feeds import convert
 from hotroute.core.state import not_bindable, nothing_to_repeat, refused_step
@@ -69,7 +70,7 @@ class StatefulContext(DirectContext):
             step = self._step(placed, state, {name: arrays[name] for name in self._deciding})
             schedule = self._schedule_of(step, placed, {})
             self._inputs, self._current, self._spoilt = placed, None, False
-            self._bound, retired = {name: x for name, x in self._bound.items() if name not in placed}, self._bound
+            retired = self._unbind_inputs()
             with self._undoing(), self._checked_run() as stream:
                 if state:
                     self._state.replace(state, step, stream)
@@ -94,6 +95,7 @@ class StatefulContext(DirectContext):
         with self._lock:
             self._require_whole()
             self._require_inputs(self._inputs)
+            require_rebound(self._replaced)
             step = self._step(self._inputs, {}, {name: self._read(name, stream) for name in self._deciding})
             schedule = self._schedule_of(step, self._inputs, self._outputs)
             self._unchecked = True
