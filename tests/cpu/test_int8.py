@@ -13,8 +13,11 @@ from hotroute import Error
 from hotroute.core.accuracy.gate import Gate
 from hotroute.cpu.calibrate import calibrate
 from hotroute.cpu.knobs import KNOBS
+from hotroute.cpu.measurements import Measured
+from hotroute.cpu.shrinking import shrinking
 from hotroute.model import Model
 from hotroute.model.ort.session import onnxruntime, saturates
+from hotroute.plan.file import read_plan
 from tests.cpu.models import (
     DOWN,
     FEEDS,
@@ -102,6 +105,57 @@ def test_loud_channels_an_offset_and_unlike_rows_lose_little():
         for on in (True, False)
     ]
     assert losses[0] < 5e-4 < 1e-2 < losses[1]
+
+
+@pytest.mark.parametrize("offset", [0.5, 3, 40])
+@pytest.mark.parametrize("opset", [11, 18])
+def test_rows_far_smaller_than_the_samples_keep_their_digits(opset, offset):
+    feeds = [{"x": feed["x"] + offset} for feed in FEEDS]
+    engine = build(INT8, mlp(opset), inputs=feeds)
+    x = (X + offset) * np.float32([1, 0.6, 0.4, 0.1, 1e-2, 1e-6, -1, 100, 0])[:, None]
+    got, wanted = engine.run({"x": x})["y"], mlp_answer(x.astype(np.float64))
+    assert max(map(relative_error, got[:-1], wanted[:-1])) < 0.03 and not got[-1].any()
+    assert engine.run({"x": x[:0]})["y"].shape == (0, 32)
+    x[0, 17] = np.nan
+    assert np.isnan(build(INT8, linear(UP), inputs=feeds).run({"x": x})["y"][0]).all()
+
+
+def test_a_small_bias_does_not_hold_up_a_layers_input():
+    graph = "(float[n, 32] x) => (float[n, 64] y) { a = Add(x, b)  y = MatMul(a, w) }"
+    b = normal(32, seed=3) / 1000
+    engine = build(INT8, model(graph, b=b, w=UP), inputs=[{"x": feed["x"] + 3} for feed in FEEDS])
+    assert relative_error(engine.run({"x": X / 100})["y"], (X.astype(np.float64) / 100 + b) @ UP) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("body", "shrinks"),
+    [
+        ("y = LayerNormalization(x, c)", False),
+        ("p = Pow(x, c)  m = ReduceMean(p)  e = Add(m, c)  s = Sqrt(e)  y = Div(x, s)", False),
+        ("p = Mul(x, x)  m = ReduceMean(p)  s = Sqrt(m)  r = Div(c, s)  y = Mul(x, r)", False),
+        ("i = Cast<to = 7>(x)  y = Gather(c, i)", False),
+        ("p = Mul(x, x)  m = ReduceMean(p)  s = Sqrt(m)  y = Mul(x, s)", True),
+        ("p = Mul(z, z)  m = ReduceMean(p)  s = Sqrt(m)  y = Div(x, s)", True),
+        ("n = LayerNormalization(x, c)  y = Mul(n, z)", True),
+    ],
+)
+def test_what_can_shrink_with_an_input(body, shrinks):
+    proto = model(f"(float[4, 4] x, float[4, 4] z) => (float[] y) {{ {body} }}", c=np.full(4, 2, np.float32))
+    assert ("y" in shrinking(proto.graph)) == shrinks
+
+
+@pytest.mark.parametrize("ranges", ["dynamic", "static"])
+@pytest.mark.parametrize("rows", [[0], [0, 1], range(7), [0] * 20, [0, 1] * 10, range(8), [0] * 500 + [*range(8)]])
+def test_a_plan_gives_no_sample_away(tmp_path, ranges, rows):
+    feeds = [{"x": x} for x in np.array_split(X[list(rows)], min(len(rows), 3)) for _ in range(2)]
+    engine = build(f"{INT8} -ranges={ranges}", inputs=feeds)
+    hotroute.save_stripped(engine, tmp_path / "m.plan")
+    proto = onnx.ModelProto.FromString(read_plan(tmp_path / "m.plan").source.graph)
+    stored = Measured.read_from(Model(proto, {})).moments
+    if len(set(rows)) < 8:
+        assert not stored
+    else:
+        np.testing.assert_allclose(stored["-1:x"].mean, X[:8].mean(0, np.float64), atol=1e-6)
 
 
 def test_a_channel_that_the_samples_left_idle_may_wake():

@@ -16,7 +16,7 @@ from hotroute.core.tensors import Array, Feed, is_float
 from hotroute.cpu.layers import Layer
 from hotroute.model import Model
 from hotroute.model.ort.collector import collect
-from hotroute.model.quantization.statistics import ChannelMoments, Distribution, SmallestItem
+from hotroute.model.quantization.statistics import FEWEST_ROWS, DistinctMoments, Distribution, SmallestItem
 
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 """For each activation, the values that 0 and 255 stand for. Zero lies between them."""
@@ -90,14 +90,14 @@ def smallest_items(model: Model, samples: Sequence[Feed]) -> dict[str, float]:
 def channel_moments(
     model: Model, layers: Sequence[Layer], samples: Sequence[Feed], progress: Progress
 ) -> dict[str, Moments]:
-    """By each layer's `channels_key`. An input that is empty or not finite on the samples has none."""
+    """By each layer's `channels_key`. An input has none if it is not finite on the samples, or has too few rows."""
     readers = {layer.channels_key: layer for layer in layers}
-    found = {key: ChannelMoments(layer.channel_axis) for key, layer in readers.items()}
+    found = {key: DistinctMoments(layer.channel_axis) for key, layer in readers.items()}
     collect(model, samples, [(readers[key].node.input[0], each) for key, each in found.items()], progress)
     return {
-        key: Moments(each.rows, each.mean.astype(_STORED).tobytes(), each.deviation.astype(_STORED).tobytes())
-        for key, each in found.items()
-        if each.rows and np.isfinite([each.mean, each.deviation]).all()
+        key: Moments(found[key].rows, each.mean.astype(_STORED).tobytes(), each.deviation.astype(_STORED).tobytes())
+        for key in found
+        if (each := found[key].distinct).rows >= FEWEST_ROWS and np.isfinite([each.mean, each.deviation]).all()
     }
 
 

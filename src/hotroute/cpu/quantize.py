@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 from hotroute.core.tensors import Array
 from hotroute.cpu.calibrate import Moments, Ranges
 from hotroute.cpu.layers import Layer, operator, opset
+from hotroute.cpu.shrinking import shrinking
 from hotroute.model import Model
 from hotroute.model.quantization.balancing import Balance, balance, bias_correction
 from hotroute.model.quantization.rounding import codes, column_scales, usable
@@ -145,6 +146,7 @@ class _QuantizedGraph:
         self._constants: dict[str, onnx.TensorProto] = {}
         self._range_of: dict[str, str] = {}
         self._rounded_rows: set[str] = set()
+        self._shrinking = shrinking(model.proto.graph)
         # Both providers know ONNX Runtime's copies of these operators, which have an axis in any opset.
         self._domain = _MICROSOFT if opset(model) < _FIRST_OPSET_WITH_AXIS else ""
 
@@ -156,12 +158,17 @@ class _QuantizedGraph:
             nodes, x = self.rounding(x, f"{here}/x", x), f"{here}/x"
         if layer.is_convolution:
             return nodes + self._convolution(layer, here, x, output)
+        addends = [name for name in layer.node.input[2:] if name and layer.bias is None]
         if self._recipe.static:
             product, correction = self._static_product(layer, here, x)
         else:
-            product, correction = self._dynamic_product(layer, here, f"{_PREFIX}rows/{x}" if shares else f"{here}/rows")
+            rows = f"{_PREFIX}rows/{x}" if shares else f"{here}/rows"
+            product, correction = self._dynamic_product(layer, here, rows)
+            if correction is not None and x in self._shrinking:
+                factors = [f"{rows}/is centred", self.constant(f"{here}/centre", correction)]
+                product.insert(-1, helper.make_node("Mul", factors, [f"{here}/offsets"]))
+                addends, correction = [*addends, f"{here}/offsets"], None
         nodes += product
-        addends = [name for name in layer.node.input[2:] if name and layer.bias is None]
         if terms := [term for term in (layer.bias, correction) if term is not None]:
             addends.insert(0, self.constant(f"{here}/bias", sum(terms)))
         for number, addend in enumerate(addends):
@@ -198,7 +205,7 @@ class _QuantizedGraph:
         return Model(proto, {name: array for name, array in self._weights.items() if name in used})
 
     def _dynamic_product(self, layer: Layer, here: str, rows: str) -> tuple[list[onnx.NodeProto], Array | None]:
-        """The nodes, and what must be added to their result."""
+        """The nodes, and what must be added to their result: if the input can shrink, only in its centred rows."""
         moments, balanced = self._moments.get(layer.channels_key), None
         if moments:
             siblings = [other.weight for other in self._recipe.layers if other.channels_key == layer.channels_key]
@@ -211,12 +218,17 @@ class _QuantizedGraph:
         w, w_scale, _ = self._weight(f"{here}/w", rounded, scales * _ROW_STEP)
         operands = [f"{rows}/codes", w, f"{rows}/peak", w_scale, f"{_PREFIX}row zero"]
         nodes.append(helper.make_node("MatMulIntegerToFloat", operands, [f"{here}/product"], domain=_MICROSOFT))
-        return nodes, bias_correction(moments.mean, layer.weight, rounded * scales, balanced) if moments else None
+        if not (moments and balanced):
+            return nodes, None
+        # What suits the samples' mean could be all there is of a much smaller row's result.
+        mean = balanced.centre if layer.node.input[0] in self._shrinking else moments.mean
+        return nodes, bias_correction(mean, layer.weight, rounded * scales, balanced) if mean.any() else None
 
     def _round_rows(self, x: str, rows: str, balanced: Balance | None) -> list[onnx.NodeProto]:
         """Makes `rows/peak`, each row's largest magnitude, and `rows/codes`, the row in 127ths of that, plus 128.
 
-        A row of zeros has arbitrary codes, which its peak multiplies away.
+        A row of zeros has arbitrary codes, which its peak multiplies away. If `x` can shrink, a row is centred only
+        where that lowers its peak, and `rows/is centred` is 1 there and 0 elsewhere.
         """
         nodes = []
 
@@ -229,16 +241,27 @@ class _QuantizedGraph:
                 return emit(name, operator, values, axes=[-1])
             return emit(name, operator, values, self.constant(f"{_PREFIX}index -1", np.array([-1], np.int64)))
 
-        if balanced and balanced.centre.any():
+        def column(name: str, peaks: str) -> str:
+            """ONNX Runtime 1.24 leaves a negative axis unreduced if there are no rows."""
+            first = [self.constant(f"{_PREFIX}index {index}", np.array([index], np.int64)) for index in (0, 1, -1)]
+            return emit(name, "Slice", peaks, *first)
+
+        chooses = x in self._shrinking
+        if balanced and balanced.centre.any() and not chooses:
             x = emit("centred", "Sub", x, self.constant(f"{rows}/centre", balanced.centre))
         if balanced:
             x = emit("balanced", "Mul", x, self.constant(f"{rows}/factors", 1 / balanced.factors))
         sizes = emit("sizes", "Abs", x)
         # ReduceMax may pass over a NaN. The mean never exceeds it, and makes such a row's result NaN.
         peak = emit("largest", "Max", along_rows("max", "ReduceMax", sizes), along_rows("mean", "ReduceMean", sizes))
-        # ONNX Runtime 1.24 leaves a negative axis unreduced if there are no rows.
-        first = [self.constant(f"{_PREFIX}index {index}", np.array([index], np.int64)) for index in (0, 1, -1)]
-        peak = emit("peak", "Slice", peak, *first)
+        if balanced and balanced.centre.any() and chooses:
+            centre = self.constant(f"{rows}/centre", balanced.centre * (1 / balanced.factors))
+            other = along_rows("other max", "ReduceMax", emit("other sizes", "Abs", emit("other", "Sub", x, centre)))
+            is_lower = emit("is lower", "Less", other, peak)
+            peak = emit("lower", "Where", is_lower, other, peak)
+            choice = column("is centred", emit("choice", "Cast", is_lower, to=onnx.TensorProto.FLOAT))
+            x = emit("centred", "Sub", x, emit("centres", "Mul", choice, centre))
+        peak = column("peak", peak)
         grid = self.constant(f"{_PREFIX}row step", _ROW_STEP), self.constant(f"{_PREFIX}row zero", np.uint8(128))
         emit("codes", "QuantizeLinear", emit("unit", "Div", x, peak), *grid)
         return nodes

@@ -127,6 +127,27 @@ class ChannelMoments:
         return np.asarray(np.sqrt(self._squares / max(self.rows, 1)))
 
 
+class DistinctMoments:
+    """`ChannelMoments` with each row counted once, so that the mean is not a row that the samples keep repeating."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._keys: Array = np.zeros(0, np.uint64)
+        self.distinct = ChannelMoments(-1)
+        self.rows = 0
+        """With the repeats."""
+
+    def add(self, values: Array) -> None:
+        if not values.size:
+            return
+        rows = np.moveaxis(values, self._axis, -1).reshape(-1, values.shape[self._axis]) + np.float32(0)  # No -0.
+        factors = np.random.default_rng(0).integers(1 << 64, size=rows.shape[1], dtype=np.uint64)
+        keys = np.concatenate([self._keys, np.einsum("rk,k->r", rows.view(np.uint32), factors)])
+        known, (self._keys, firsts) = len(self._keys), np.unique(keys, return_index=True)
+        self.distinct.add(rows[np.sort(firsts[firsts >= known]) - known])
+        self.rows += len(rows)
+
+
 class SmallestItem:
     """The least mean magnitude of any item of a batch, other than zero."""
 
