@@ -48,6 +48,7 @@ def test_check_raises_an_enqueued_fault_once_and_run_leaves_it_for_check():
     context.run({"i": ints(0, 1, 2)})
     with pytest.raises(hotroute.Error, match="'look'"):
         context.check(wait=False)
+    context.bind("i", ints(0, 1, 2))
     context.enqueue()
     context.check()
 
