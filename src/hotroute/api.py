@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hotroute.backends import knob_set, open_compiler, parse_device, require_gpu, resolve_device
 from hotroute.compiler.autotune.timing_cache import CacheFiles, prepare
+from hotroute.core.accuracy.gate import MetricLike
 from hotroute.core.engine import Engine, Progress
 from hotroute.core.errors import Error
 from hotroute.core.knobs import KnobSet, Route
@@ -137,20 +138,30 @@ def rebuild(
     inputs: Feed | Sequence[Feed] | None = None,
     timing_cache: CacheFiles | None = None,
     progress: Progress | None = None,
+    metric: MetricLike = None,
+    check: bool = True,
 ) -> Engine:
     """Builds a plan's model again, for this machine or for `target`, with its shapes, route and calibration.
 
     None of the plan's kernels is loaded. Its route is a hint: it is kept only between two GPUs or two CPUs, without
     any term that this version does not know, and `route` overrides it. `weights` is as for `refit`. With `inputs`,
-    ranges are measured again.
+    ranges are measured again, and a tuned plan must pass its gate on them. `metric` and `check` are as for `refit`.
     """
     plan, device = read_plan(path), resolve_device(device, target)
+    judged = _judge(plan, inputs, metric, check)
     if plan.route and not plan.suits(device):
         _log.warning("The plan's route '%s' is left out: a GPU and the CPU have different knobs.", plan.route)
-    return build_again(plan, device, target, route, weights, inputs, timing_cache, progress, measure=True)
+    return judged(build_again(plan, device, target, route, weights, inputs, timing_cache, progress, measure=True))
 
 
-def refit(engine: Engine, weights: Weights, inputs: Feed | Sequence[Feed] | None = None) -> None:
+def refit(
+    engine: Engine,
+    weights: Weights,
+    inputs: Feed | Sequence[Feed] | None = None,
+    *,
+    metric: MetricLike = None,
+    check: bool = True,
+) -> None:
     """Gives an engine and its contexts new weights. On a GPU, nothing is compiled or timed.
 
     Only a plan from another version of hotroute, if its kernels no longer match, is built again.
@@ -161,7 +172,11 @@ def refit(engine: Engine, weights: Weights, inputs: Feed | Sequence[Feed] | None
         engine: From `build`, `load`, `rebuild` or `tune`.
         weights: A dict of arrays by their ONNX names, or a model that differs from the engine's only in its weights.
             Weights left out keep their values, so a stripped engine needs them all.
-        inputs: Sample feeds. An engine that measured ranges on samples needs them, to measure again.
+        inputs: Sample feeds. An engine that measured ranges on samples needs them, to measure again. A tuned
+            engine must pass its gate on them with the new weights.
+        metric: In place of the gate's. A plan holds only the name of a function, so `relative` stands in for one that
+            is not given again.
+        check: False skips the gate.
     """
     from hotroute.compiler.refit.new_weights import applied
     from hotroute.cpu.engine import CpuEngine
@@ -169,6 +184,7 @@ def refit(engine: Engine, weights: Weights, inputs: Feed | Sequence[Feed] | None
     with _refitting:
         engine = unwrapped(engine)
         plan = plan_of(engine)
+        judged = _judge(plan, inputs, metric, check)
         if isinstance(engine, ProgramEngine):
             from hotroute.compiler.refit.refit import Outdated, refitted
             from hotroute.model.ort.islands import open_islands, with_optimizations
@@ -179,18 +195,48 @@ def refit(engine: Engine, weights: Weights, inputs: Feed | Sequence[Feed] | None
                 engine.require_no_contexts(str(outdated))
                 _log.warning("%s, so it is built again.", outdated)
                 device, target = engine.built_on
-                return engine.become(build_again(plan, device, target, weights=weights, inputs=inputs))
+                return engine.become(judged(build_again(plan, device, target, weights=weights, inputs=inputs)))
             except MemoryError as error:
                 raise Error(f"The weights do not fit in memory, or the plan is damaged ({error})") from None
             islands = open_islands(plan.islands, plan.extras, plan.source)
-            pipelines = tuple(with_optimizations(each, islands) for each in plan.pipelines)
-            engine.adopt(replace(plan, pipelines=pipelines), islands)
+            plan = replace(plan, pipelines=tuple(with_optimizations(each, islands) for each in plan.pipelines))
+            judged(engine.with_weights(plan, islands))
+            engine.adopt(plan, islands)
         elif isinstance(engine, DeferredEngine):
-            engine.built = build_again(plan, engine.device, weights=weights, inputs=inputs)
+            engine.built = judged(build_again(plan, engine.device, weights=weights, inputs=inputs))
         else:
-            built = build_again(plan, "cpu", weights=weights, inputs=inputs)
+            built = judged(build_again(plan, "cpu", weights=weights, inputs=inputs))
             assert isinstance(engine, CpuEngine) and isinstance(built, CpuEngine)
             engine.adopt(built)
+
+
+def _judge(
+    plan: Plan, inputs: Feed | Sequence[Feed] | None, metric: MetricLike, check: bool
+) -> Callable[[Engine], Engine]:
+    """Hands back an engine that was made from `plan`, unless it fails that plan's gate on the samples."""
+    from hotroute.compiler.refit.gate import require_gate
+
+    samples = as_feeds(inputs)
+    if metric is not None and not samples:
+        raise Error("A metric needs samples to score; give inputs too")
+
+    def judged(engine: Engine) -> Engine:
+        if check and samples and (metric is not None or plan.settings.get("gate")):
+            require_gate(plan_of(engine), lambda: _runnable(engine), samples, metric)
+        return engine
+
+    return judged
+
+
+def _runnable(engine: Engine) -> Engine:
+    """For an engine that only saves, one that gives its answers on this machine."""
+    if not isinstance(engine, ProgramEngine) or engine.has_device:
+        return engine
+    try:
+        return open_plan(engine.plan, "auto")
+    except Error:
+        _log.warning("No GPU here takes the plan, so its gate runs on sim, slowly. check=False (--no-check) skips it.")
+        return open_plan(engine.plan, "sim")
 
 
 def save_stripped(engine: Engine, path: str | os.PathLike[str]) -> None:

@@ -36,6 +36,7 @@ TimingCache = Annotated[
 ]
 Refittable = Annotated[bool, typer.Option("--refittable", help="Let a refit give weights any values.")]
 NoSource = Annotated[bool, typer.Option("--no-source", help="Leave the ONNX model out: the plan then only runs.")]
+NoCheck = Annotated[bool, typer.Option("--no-check", help="Do not hold a tuned plan to its gate on --inputs.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The plan to write.")]
 WEIGHTS = typer.Option(metavar="FILE", help="The model with other weights, or an .npz file of weights by name.")
 

@@ -65,6 +65,14 @@ class ProgramEngine(Engine):
                 self._load(plan, islands)
             self.plan, self._islands = plan, islands
 
+    def with_weights(self, plan: Plan, islands: Mapping[str, RunIsland]) -> "ProgramEngine":
+        """A second engine that is what `adopt` would make of this one."""
+        return ProgramEngine(plan, self._device, self._kernels, self._name, islands, self.weight_budget, lazy=True)
+
+    @property
+    def has_device(self) -> bool:
+        return self._device is not None
+
     def set_weight_budget(self, budget: int | None) -> None:
         """Frees the weights on the device. The next context loads as many as fit."""
         with self._loading:

@@ -29,7 +29,7 @@ def refitted(arguments: Arguments, engine: Engine, samples: Sequence[Feed]) -> E
         log.info("Refittable weights:%s", "".join(f"\n{name}" for name in names))
     if model := arguments[flags.REFIT_FROM]:
         start = time.monotonic()
-        refit(engine, model, samples)
+        refit(engine, model, samples, check=flags.THRESHOLD not in arguments)  # Those flags take the gate's place.
         log.info("Engine refitted from %s in %g sec.", model, time.monotonic() - start)
     elif engine.describe()["stripped"] and flags.SKIP_INFERENCE not in arguments:
         raise Error(f"The engine is stripped of its weights; give {flags.REFIT_FROM.usage}, or {flags.SKIP_INFERENCE}")

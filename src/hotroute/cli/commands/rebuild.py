@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 import hotroute
-from hotroute.cli.flags import WEIGHTS, Device, Inputs, Json, NoSource, Output, Plan, Plugins, Target, TimingCache
+from hotroute.cli.flags import (
+    WEIGHTS,
+    Device,
+    Inputs,
+    Json,
+    NoCheck,
+    NoSource,
+    Output,
+    Plan,
+    Plugins,
+    Target,
+    TimingCache,
+)
 
 
 def rebuild(
@@ -18,6 +30,7 @@ def rebuild(
     weights: Annotated[Path | None, WEIGHTS] = None,
     inputs: Inputs = None,
     timing_cache: TimingCache = None,
+    no_check: NoCheck = False,
     no_source: NoSource = False,
     plugins: Plugins = None,
     as_json: Json = False,
@@ -37,6 +50,7 @@ def rebuild(
             inputs=arrays.read_for_plan(inputs or [], plan),
             timing_cache=timing_cache,
             progress=view.advance,
+            check=not no_check,
         )
         engine.save(output, source=not no_source)
     reports.show({"plan": str(output), **engine.describe()}, reports.built, as_json)

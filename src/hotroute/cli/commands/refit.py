@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import hotroute
-from hotroute.cli.flags import WEIGHTS, Inputs, Json, NoSource, Output, Plan, Plugins
+from hotroute.cli.flags import WEIGHTS, Inputs, Json, NoCheck, NoSource, Output, Plan, Plugins
 
 
 def refit(
@@ -12,6 +12,7 @@ def refit(
     weights: Annotated[Path, WEIGHTS],
     output: Output,
     inputs: Inputs = None,
+    no_check: NoCheck = False,
     no_source: NoSource = False,
     plugins: Plugins = None,
     as_json: Json = False,
@@ -26,6 +27,8 @@ def refit(
     with progress.shown():
         opened = read_plan(plan)
         engine = hotroute.load(plan) if opened.device == "cpu" else ProgramEngine(opened, None)
-        hotroute.refit(engine, arrays.read_weights(weights), arrays.read_for_plan(inputs or [], plan))
+        hotroute.refit(
+            engine, arrays.read_weights(weights), arrays.read_for_plan(inputs or [], plan), check=not no_check
+        )
         engine.save(output, source=not no_source)
     reports.show({"plan": str(output), **engine.describe()}, reports.built, as_json)
