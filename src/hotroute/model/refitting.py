@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,11 @@ def values_of(model: Model) -> dict[str, Array]:
 
 def stripped(model: Model) -> Source:
     """Each weight keeps its type, its shape, and a hash by which a refit can tell that it has not changed."""
+    if kept := list(dict.fromkeys(_out_of_reach(model.proto))):
+        raise Error(
+            f"Cannot strip {listed(kept)}: a refit gives back only the main graph's dense tensors, and not weights in "
+            "a subgraph, a function, a sparse tensor or an attribute; move them there, or keep the full plan"
+        )
     proto, values = _copy(model.proto), values_of(model)
     for name, tensor in weights_of(proto).items():
         if name in values:
@@ -123,6 +128,44 @@ def checked(tensors: Mapping[str, TensorProto], name: str, value: Any) -> Array:
 def listed(names: Collection[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(map(repr, list(names)[:_NAMES_SHOWN])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _out_of_reach(proto: onnx.ModelProto) -> Iterator[str]:
+    """The weights that `constants` does not have. Those in an attribute go by their node's first output."""
+    yield from _sparse_weights(proto.graph)
+    yield from _weights_in_nodes(node for node in proto.graph.node if not holds_a_tensor(node))
+    for function in proto.functions:
+        yield from _weights_in_attributes(function.name, function.attribute_proto)
+        yield from _weights_in_nodes(function.node)
+
+
+def _weights_in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    for node in nodes:
+        yield from _weights_in_attributes(next(iter(node.output), node.op_type), node.attribute)
+
+
+def _weights_in_attributes(owner: str, attributes: Iterable[onnx.AttributeProto]) -> Iterator[str]:
+    for each in attributes:
+        tensors = (each.t, *each.tensors, *(sparse.values for sparse in (each.sparse_tensor, *each.sparse_tensors)))
+        if max(len(each.floats), len(each.ints), *map(_numbers_in, tensors)) >= LARGE_ELEMENTS:
+            yield owner
+        for graph in (each.g, *each.graphs):
+            yield from (tensor.name for tensor in graph.initializer if _is_weight(tensor))
+            yield from _sparse_weights(graph)
+            yield from _weights_in_nodes(graph.node)
+
+
+def _sparse_weights(graph: onnx.GraphProto) -> Iterator[str]:
+    return (sparse.values.name for sparse in graph.sparse_initializer if _is_weight(sparse.values))
+
+
+def _is_weight(initializer: TensorProto) -> bool:
+    """A single number, such as an epsilon, is not."""
+    return _numbers_in(initializer) >= (LARGE_ELEMENTS if initializer.data_type in _STRUCTURAL else 2)
+
+
+def _numbers_in(tensor: TensorProto) -> int:
+    return 0 if tensor.data_type == TensorProto.STRING else math.prod(tensor.dims)
 
 
 def _make_external(tensor: TensorProto, location: str) -> None:
