@@ -20,4 +20,4 @@ def test_a_model_with_state_is_tuned_run_timed_and_not_served(cli):
     assert "keeps state" in cli("repository", "decoder.plan", "-o", "models").refusal
     with pytest.raises(hotroute.Error, match="keeps state"):
         save_context_model(hotroute.load("decoder.plan"), "context.onnx")
-    assert "INPUT=OUTPUT" in cli("build", "decoder.onnx", "--state", "past").refusal
+    assert "INPUT=OUTPUT" in cli("build", "decoder.onnx", "--state", "past", "-o", "other.plan").refusal

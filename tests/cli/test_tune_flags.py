@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 from hotroute.cli import progress, reports
+from hotroute.plan.file import read_plan
 from hotroute.tuning import events
 from hotroute.tuning.report.profile import LayerProfile, Limits, ProfiledLayer
 from hotroute.tuning.trial import Status, Trial
@@ -25,18 +26,42 @@ def test_the_reports_command_builds_the_winner_again_and_every_plan_is_saved(cli
     command = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", Path(result["report"]).read_text())[1]))
     assert {"in.npz", "x=1x32:4x32:8x32", result["route"]} <= set(command)
     tuned = cli("inspect", "net.plan", "--json").json
-    assert cli(*command[1:], "--json").json["fingerprint"] == tuned["fingerprint"]
+    assert cli(*command[1:], "-o", "again.plan", "--json").json["fingerprint"] == tuned["fingerprint"]
 
 
 def test_a_trial_of_a_journal_is_saved_without_tuning_again(cli, sample):
     sweep = (*TUNE, "--space", "-precision=[fp32|int8] -threads=1", "--threshold", "1e-9", "--journal", "j.jsonl")
     lossy = cli(*sweep, "--json").json["trials"][1]
     journal = Path("j.jsonl").read_bytes()
-    cli(*sweep, "--pick", "1", "-o", "lossy.plan")
+    assert cli(*sweep, "--pick", "1", "-o", "lossy.plan").out.startswith(
+        f"This trial fails the accuracy gate: {lossy['message']}"
+    )
+    assert "gate" not in read_plan("lossy.plan").settings
+    assert [cli(*sweep, "--pick", n, "-o", "p.plan", "--json").json["passed"] for n in (0, 1)] == [True, False]
     assert cli("inspect", "lossy.plan", "--json").json["fingerprint"] == lossy["fingerprint"]
     assert lossy["status"] == "inaccurate" and Path("j.jsonl").read_bytes() == journal
-    assert "no trial 7" in cli(*sweep, "--pick", "7").refusal
-    assert "--journal" in cli(*TUNE, "--pick", "1").refusal
+    assert "no trial 7" in cli(*sweep, "--pick", "7", "-o", "p.plan").refusal
+    assert "--journal" in cli(*TUNE, "--pick", "1", "-o", "p.plan").refusal
+
+
+def test_a_name_that_was_not_given_replaces_a_tuned_plan_only_when_its_sweep_is_resumed(cli, sample):
+    build, sweep = ("build", "models/net.onnx", "--device", "cpu"), (*TUNE, "--trials", "1", "--journal")
+    assert [cli(*words).status for words in (build, build, (*sweep, "j.jsonl"), (*sweep, "j.jsonl"))] == [0] * 4
+    tuned = Path("net.plan").read_bytes()
+    for words in (build, TUNE, (*sweep, "new.jsonl"), (*sweep, "j.jsonl", "--pick", "0")):
+        assert "net.plan is a tuned plan" in cli(*words).refusal
+    assert Path("net.plan").read_bytes() == tuned
+    assert cli(*build, "-o", "net.plan").status == 0 and Path("net.plan").read_bytes() != tuned
+
+
+@pytest.mark.parametrize("command", ["build", "tune"])
+def test_an_ep_context_model_replaces_only_another(cli, sample, command):
+    words = (command, *TUNE[1:], *(["--trials", "1"] if command == "tune" else []), "-o", "m.plan", "--ep-context")
+    for name, content in {"other.onnx": Path("models/net.onnx").read_bytes(), "notes.txt": b"\xff mine"}.items():
+        Path(name).write_bytes(content)
+        assert "not an EPContext model" in cli(*words, name).refusal
+        assert Path(name).read_bytes() == content
+    assert [cli(*words, "ctx.onnx").status for _ in range(2)] == [0, 0]
 
 
 def test_wrong_references_fail_every_route_and_the_report_says_so(cli, sample):

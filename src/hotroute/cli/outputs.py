@@ -9,12 +9,19 @@ from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
 from hotroute.core.files import require_replaceable
 
+_LARGEST_MODEL = 2**31
 
-def plan_path(given: Path | None, model: Path, sources: Iterable[Path | None]) -> Path:
-    """Where the plan goes: by default the working directory, under the model's name."""
+
+def plan_path(given: Path | None, model: Path, sources: Iterable[Path | None], resumed: Path | None = None) -> Path:
+    """Where the plan goes: by default the working directory, under the model's name.
+
+    That default replaces a tuned plan only if the journal that is being `resumed` can give its route back.
+    """
     path = given or Path(f"{model.stem}.plan")
     protect_models([model])
     check(path, [model, *sources])
+    if given is None and (route := _tuned_route(path)) is not None and not _has_tried(resumed, route):
+        raise Error(f"{path} is a tuned plan; give -o another name, or give `-o {path}` to replace it")
     return path
 
 
@@ -30,7 +37,8 @@ def protect_models(paths: Iterable[Path | None]) -> None:
 def check(path: Path, sources: Iterable[Path | None], flag: str = "-o", is_model: bool = False) -> None:
     """Refuses a path that cannot be written, or that is one of the command's own `sources`.
 
-    Only a model may have a model's name, so that a slip of the shell's completion cannot destroy one.
+    Only a model may have a model's name, so that a slip of the shell's completion cannot destroy one. It replaces
+    only an EPContext model.
     """
     target = Path(os.path.realpath(path))
     if any(source and _same(source, target) for source in sources):
@@ -41,6 +49,8 @@ def check(path: Path, sources: Iterable[Path | None], flag: str = "-o", is_model
     try:
         if target.exists() and not target.is_file():
             raise Error(f"Cannot write {path}: it is a folder or a device; give {flag} the name of a file")
+        if is_model and target.exists() and target.stat().st_size and not _is_context_model(target):
+            raise Error(f"Writing {path} would replace a file that is not an EPContext model; give {flag} another name")
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}; check that its folder exists and is writable") from error
@@ -61,6 +71,39 @@ def save(engine: Engine, path: Path, ep_context: Path | None, source: bool) -> N
         from hotroute.ep import save_context_model
 
         save_context_model(engine, ep_context, source=source)
+
+
+def _tuned_route(path: Path) -> str | None:
+    from hotroute.plan.file import read_plan
+
+    try:
+        plan = read_plan(path)
+    except Error:
+        return None
+    return plan.route if plan.settings.get("gate") else None
+
+
+def _has_tried(journal: Path | None, route: str) -> bool:
+    from hotroute.tuning.journal import read_journal
+
+    if journal is None or not journal.is_file():
+        return False
+    recorded = read_journal(journal)
+    return any({*trial.route.split()} == {*route.split()} for trial in (*recorded.trials, *recorded.outdated))
+
+
+def _is_context_model(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+    from hotroute.ep.context import is_context
+
+    if path.stat().st_size > _LARGEST_MODEL:
+        return False
+    try:
+        return any(map(is_context, onnx.ModelProto.FromString(path.read_bytes()).graph.node))
+    except DecodeError:
+        return False
 
 
 def _same(source: Path, target: Path) -> bool:

@@ -48,6 +48,12 @@ def built(engine: Facts) -> Iterator[Part]:
     yield _table([*_overview(engine), ("Saved", engine["plan"])])
 
 
+def picked(engine: Facts) -> Iterator[Part]:
+    if not engine["passed"]:
+        yield Text(f"This trial fails the accuracy gate: {printable(engine['complaint'])}", "bold")
+    yield from built(engine)
+
+
 def stripped(result: Facts) -> Iterator[Part]:
     yield f"Saved {printable(result['plan'])}: {result['bytes']:,} bytes, without weights"
 

@@ -100,13 +100,15 @@ def tune(
         reports.show({"routes": list(itertools.islice(routes, trials or _MOST_LISTED))}, reports.listed, as_json)
         return
     used = [*arrays.files_of(inputs), *arrays.files_of(references), *(timing_cache or []), space_file, journal, hints]
-    path = outputs.plan_path(output, model, [*used, report, ep_context])
+    path = outputs.plan_path(output, model, [*used, report, ep_context], journal if pick is None else None)
     if report:
         outputs.check(report, [model, *used], "--report")
     if ep_context:
         outputs.check(ep_context, [model, *used, report], "--ep-context", is_model=True)
     if pick is not None:
+        from hotroute.tuning.engine.result import find_trial
         from hotroute.tuning.engine.tune import build_trial
+        from hotroute.tuning.journal import read_journal
 
         if journal is None or report or cluster:
             raise hotroute.Error(
@@ -129,7 +131,9 @@ def tune(
                 progress=view.advance,
             )
             outputs.save(engine, path, ep_context, source=not no_source)
-        reports.show({"plan": str(path), **engine.describe()}, reports.built, as_json)
+        trial = find_trial(read_journal(journal).trials, pick)
+        verdict = {"passed": trial.ok, "complaint": trial.message}
+        reports.show({"plan": str(path), **verdict, **engine.describe()}, reports.picked, as_json)
         return
     with progress.shown() as view:
         result = hotroute.tune(

@@ -1,5 +1,6 @@
 """What `tune` returns."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,6 +10,8 @@ from hotroute.core.errors import Error
 from hotroute.core.timing import Gain
 from hotroute.tuning.sweep import Stop
 from hotroute.tuning.trial import Trial
+
+_log = logging.getLogger("hotroute")
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,10 @@ class TuneResult:
 
     def engine_of(self, trial: Trial | int) -> Engine:
         """The engine of any trial that ran, such as a point of the `frontier`, built with the sweep's own samples."""
-        route = find_trial(self.trials, trial.index if isinstance(trial, Trial) else trial).route
-        return self.engine if route == self.route else self._rebuild(route)
+        trial = find_trial(self.trials, trial.index if isinstance(trial, Trial) else trial)
+        if not trial.ok:
+            _log.warning("Trial %d fails the accuracy gate: %s.", trial.index, trial.message)
+        return self.engine if trial.route == self.route else self._rebuild(trial.route)
 
     def to_json(self) -> dict[str, Any]:
         """Every field but the engine."""
