@@ -10,7 +10,7 @@ from hotroute.compiler.knobs import KNOBS
 from hotroute.compiler.pipeline import PASSES
 from tests.compiler import test_knobs
 from tests.compiler.codegen import test_packed_weights
-from tests.compiler.numerics import test_hazards
+from tests.compiler.numerics import test_half_storage, test_hazards
 from tests.compiler.random_graphs import SMALL, random_case
 from tests.compiler.stages import imported, verified
 from tests.runtime import decoders
@@ -89,6 +89,8 @@ def test_every_pass_fires_and_keeps_the_meaning(exhaustive):
     fired |= verified(imported(quantized.model), KNOBS.parse(""), quantized.feeds[0], 1e-5)[2]
     for large in (test_knobs.MODELS[name] for name in ("deep matmuls", "padded attention")):
         fired |= verified(imported(large.model), KNOBS.parse(""), large.feeds[0], 1e-5)[2]
+    half = test_half_storage.quotient(next(iter(test_half_storage.QUOTIENTS)))
+    fired |= verified(imported(half.model), KNOBS.parse(""), {"x": np.ones((4, 64), np.float16) * 3}, 2e-3)[2]
     assert fired == {run.__name__ for run in PASSES}
 
 

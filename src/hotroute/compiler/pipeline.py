@@ -11,6 +11,7 @@ from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir.annotations import Annotation
 from hotroute.compiler.ir.nodes import Graph, Node
 from hotroute.compiler.ir.patterns import under_views
+from hotroute.compiler.numerics.divisors import widen_divisors
 from hotroute.compiler.numerics.quantize import quantize
 from hotroute.compiler.numerics.rounding import place_roundings
 from hotroute.compiler.numerics.underflow import may_underflow
@@ -45,6 +46,7 @@ PASSES: tuple[Pass, ...] = (
     arrange_windows,
     interleave_gates,
     merge_siblings,
+    widen_divisors,
     quantize,
     pack_weights,
     split_into_norms,

@@ -89,3 +89,26 @@ def test_an_epsilon_keeps_a_divisor_off_zero(device_name, guard):
     x = abs(normal(2, 16)) * np.array([[0], [1]], np.float32)
     constants = {"one": abs(dense(16, 1)), "w": dense(16, 16), "epsilon": scalar(1e-15)}
     check(Case(text, constants, [{"x": x}]), device_name)
+
+
+def quotient(body):
+    x = (normal(4, 64) * np.float32([[400], [1], [1e-4], [9000]])).astype(np.float16)
+    constants = {"last": ints(1), "power": np.float16(-0.5), "w": np.eye(64, dtype=np.float16)}
+    return Case(f"(float16[4, 64] x) => (float16[4, 64] y) {{ {body} }}", constants, [{"x": x}])
+
+
+QUOTIENTS = {
+    "p = Mul(x, x) m = ReduceMean(p, last) s = Sqrt(m) y = Div(x, s)": 8,
+    "p = Mul(x, x) m = ReduceMean(p, last) s = Pow(m, power) y = Mul(x, s)": 8,
+    "h = MatMul(x, w) m = ReduceSumSquare(h, last) s = Sqrt(m) y = Div(h, s)": 1,
+    "p = Mul(x, x) m = ReduceSum(p, last) s = Sqrt(m) q = Div(x, s) y = MatMul(q, w)": 1,
+}
+
+
+@pytest.mark.parametrize("route", ["", "-fuse.prologues=off -fuse.epilogues=off"])
+@pytest.mark.parametrize(("body", "length"), QUOTIENTS.items())
+def test_a_half_precision_divisor_does_not_overflow(body, length, route, device_name):
+    case = quotient(body)
+    x = case.feeds[0]["x"].astype(np.float64)
+    y = hotroute.build(case.model, device_name, route=route, strict=True).run(case.feeds[0])["y"]
+    np.testing.assert_allclose(y, length * x / np.linalg.norm(x, axis=1, keepdims=True), 1e-2, 1e-5)
