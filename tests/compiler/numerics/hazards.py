@@ -215,7 +215,8 @@ class _Hazards(_Spellings):
         return self.times(x, 0.07**-7)
 
     def hazard_tails(self):
-        probability = self.op("Sigmoid", self.times(self.activation(4, 16), 3.0))
+        x = self.times(self.activation(4, 16), 3.0)
+        probability = self.op("Sigmoid", self.either(lambda: x, lambda: self.minus(x, self.op("ReduceMax", x, [1]))))
         return self.op("Log", self.same(self.squared(self.squared(probability))))
 
     def hazard_domain_edge(self):

@@ -57,6 +57,22 @@ def test_a_tiny_row_that_is_brought_back_to_size_keeps_its_digits(body, device_n
     assert_close(hotroute.build(model.model, device_name, "fp16").run(feed), model.expected(feed), 5e-3)
 
 
+@pytest.mark.parametrize("function", ["Exp", "Sigmoid", "Softplus"])
+def test_so_does_one_that_an_exponential_made_tiny(function, device_name):
+    model = case(f"p = {function}(x) h = MatMul(p, w) s = ReduceSum(p, last) y = Div(h, s)")
+    x = normal(4, 32) - np.float32([[0], [12], [20], [40]])
+    tail = np.exp(x.astype(np.float64))
+    p = {"Exp": tail, "Sigmoid": tail / (1 + tail), "Softplus": np.log1p(tail)}[function]
+    expected = (p @ CONSTANTS["w"] / p.sum(1, keepdims=True)).astype(np.float32)
+    assert_close(hotroute.build(model.model, device_name, "fp16").run({"x": x}), {"y": expected}, 5e-3)
+
+
+def test_a_softmax_leaves_the_layer_after_it_in_fp16():
+    body = "m = ReduceMax(x, last) d = Sub(x, m) p = Exp(d) h = MatMul(p, w) s = ReduceSum(p, last) y = Div(h, s)"
+    steps = hotroute.build(case(body).model, "sim", "fp16").describe()["steps"]
+    assert steps[-1]["precision"] == "fp16"
+
+
 def test_a_bias_or_an_epsilon_leaves_the_layer_in_fp16():
     for body in ("a = Add(p, b) y = LpNormalization<axis=1>(a)", "y = LayerNormalization(p, b)"):
         steps = hotroute.build(case(f"p = MatMul(x, w) {body}").model, "sim", "fp16").describe()["steps"]

@@ -54,7 +54,7 @@ class Analysis:
         self.precisions = {node: _FLOATING[precision_of(node, graph, route)] for node in graph.nodes}
         self.values = analyse(graph, scan and "fp16" in self.precisions.values())
         self.demands = demands_of(graph, self.values)
-        self._renormalized = renormalized(graph) if "fp16" in self.precisions.values() else set()
+        self._renormalized = renormalized(graph, self.values) if "fp16" in self.precisions.values() else set()
 
     def reasons(self, node: Node) -> Reason:
         value, found = self.values[node], Reason.NONE

@@ -4,19 +4,23 @@ Rounding a tiny value adds at most 2**-25, which a bias or another input dwarfs.
 input are at risk. An output of that kind is tiny itself, but a divisor brings the error back to full size.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import numpy as np
 
 from hotroute.compiler.ir import nodes as ir
 from hotroute.compiler.ir.nodes import Graph, Node
 from hotroute.compiler.ir.patterns import constant, is_map, only_moves, under_views
+from hotroute.compiler.numerics.forward import Value
 from hotroute.core.tensors import FLOAT32
 
 _NEGLIGIBLE = 2.0**-24
 """A constant below this, such as an epsilon, hides no rounding error."""
 _SHRINKING = ("cast", "neg", "abs", "sqrt", "tanh", "sin", "erf", "atan", "expm1", "log1p", "check_range")
 _POLES = {"div": 1, "rsqrt": 0, "log": 0}
+
+_EXPONENTIAL = ""
+"""It counts as an input, under a name that none can have."""
 
 _Inputs = dict[str, bool]
 """The inputs that a tensor shrinks with, and whether each was rounded on its way there."""
@@ -31,12 +35,14 @@ def may_underflow(graph: Graph, rounded: Container[object]) -> list[str]:
     return sorted({name for node in ends for name, was in found[node].items() if was})
 
 
-def renormalized(graph: Graph) -> set[Node]:
-    """The tensors that shrink with an input, on its way to a divisor or a logarithm that does too."""
+def renormalized(graph: Graph, values: Mapping[Node, Value]) -> set[Node]:
+    """The tensors that shrink with an input or an exponential, on its way to a divisor or a logarithm that does too."""
     found: dict[Node, _Inputs] = {}
     for node in graph.nodes:
         if isinstance(node, ir.Matmul):  # Weights are taken to keep the size.
             found[node] = {name: False for arg in node.args for name in found[arg]}
+        elif _decays(node, values):
+            found[node] = {_EXPONENTIAL: False}
         else:
             found[node] = _shrinks_with(node, found)
     ends, inverses = _poles(graph), set[Node]()
@@ -48,6 +54,13 @@ def renormalized(graph: Graph) -> set[Node]:
             elif is_pole or only_moves(node) or is_map(node, "mul", *_SHRINKING):
                 inverses.add(node)
     return set(ir.ancestors(ends, lambda node: not found[node]))
+
+
+def _decays(node: Node, values: Mapping[Node, Value]) -> bool:
+    """Whether an argument of ordinary size makes a whole row tiny. A softmax takes out the row's maximum first."""
+    if is_map(node, "add") and any(is_map(x, "log1p") and is_map(x.args[0], "exp") for x in node.args):  # a softplus
+        return any(is_map(x, "max") for x in node.args)
+    return is_map(node, "exp", "sigmoid") and not values[node.args[0]].extremes
 
 
 def _poles(graph: Graph) -> list[Node]:
