@@ -70,6 +70,19 @@ def test_fp8_holds_whatever_is_no_fault(normal, device_name):
     assert cosine_loss(engine.run(feed), case.expected(feed)) < 2e-3
 
 
+@pytest.mark.parametrize("spread", ["normal", "uniform"])
+def test_a_louder_input_is_refused_before_int8_clips_much_of_it(spread, normal, device_name):
+    x = normal(256, 32)
+    x = x if spread == "normal" else np.random.default_rng(0).uniform(-1, 1, x.shape).astype(np.float32)
+    case = one_layer(normal(32, 32), [x])
+    engine = build(case, device_name, "int8", "-precision.scales=channel", inputs=case.feeds)
+    for gain, limit in ((1, 2e-4), (1.5, 1e-3), (1.98, 5e-3)):
+        expected = case.expected(feed := {"x": x * np.float32(gain)})["y"]
+        assert np.mean(np.square(engine.run(feed)["y"] - expected)) / (2 * expected.var()) < limit
+    with pytest.raises(hotroute.Error, match="outside the range"):
+        engine.run({"x": x * np.float32(2.1)})
+
+
 def test_one_huge_activation_among_a_million_is_not_clipped(normal):
     x = normal(4096, 256)
     x[0, 3] = 40
@@ -92,6 +105,18 @@ def test_each_row_is_right_at_any_size_and_whatever_its_neighbours(precision, li
     y, expected = engine.run({"x": x})["y"], x[3:].astype(np.float64) @ case.constants["w"]
     assert not y[0].any() and np.isnan(y[1]).all() and not np.isfinite(y[2]).any()
     assert (np.linalg.norm(y[3:] - expected, axis=1) < limit * np.linalg.norm(expected, axis=1)).all()
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp8", 0.07), ("int8", 0.02)])
+@pytest.mark.parametrize("rest", ["y = Identity(p)", "y = Add(p, x)"])
+def test_the_centre_of_the_samples_does_not_swamp_a_small_row(rest, precision, limit, normal, device_name):
+    case = one_layer(normal(64, 64) / 8, [normal(24, 64) + 3], f"p = MatMul(x, w)  {rest}")
+    engine = build(case, device_name, precision, "-precision.round_residuals=on", inputs=case.feeds)
+    x = (normal(24, 64) + 3) * np.geomspace(1e-3, 10, 24, dtype=np.float32)[:, None]
+    x[0] = 0
+    y, expected = engine.run({"x": x})["y"], case.expected({"x": x})["y"]
+    assert len(engine.describe()["steps"]) == 2 and not y[0].any()
+    assert (np.linalg.norm(y - expected, axis=1) <= limit * np.linalg.norm(expected, axis=1)).all()
 
 
 @pytest.mark.parametrize("precision", EIGHT_BITS)
@@ -296,6 +321,15 @@ def test_a_plan_rounds_its_weights_the_same_way_without_its_samples(normal, tmp_
     assert LayerRecord.from_json(read_plan(path).settings["layers"]).channels["MatMul_0"].loadings.any()
     again = hotroute.rebuild(path, device="sim")
     np.testing.assert_array_equal(again.run(case.feeds[0])["y"], engine.run(case.feeds[0])["y"])
+
+
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_a_plan_does_not_hold_the_only_row_that_it_was_calibrated_on(repeats, normal, tmp_path):
+    case = one_layer(normal(64, 16), [np.tile(normal(1, 64), (repeats, 1)), normal(repeats, 64)])
+    (engine := build(case, "sim", "int8", inputs=case.feeds)).save(path := tmp_path / "model.plan")
+    (seen,) = LayerRecord.from_json(read_plan(path).settings["layers"]).channels.values()
+    assert (seen.table == seen.table[:, :1]).all() and not seen.common
+    assert precisions(engine) == ["int8"] and cosine_loss(engine.run(feed := case.feeds[1]), case.expected(feed)) < 2e-4
 
 
 def test_a_lean_plan_leaves_out_what_only_a_build_needs(normal, tmp_path):

@@ -18,12 +18,14 @@ from hotroute.model.quantization.balancing import (
     towards_peaks,
 )
 from hotroute.model.quantization.compensation import compensated
-from hotroute.model.quantization.statistics import LIMITS
+from hotroute.model.quantization.statistics import LIMITS, Histogram
 
 CODE_TYPES = {"fp8": FLOAT8, "int8": INT8}
 HEADROOM = 2.0
 """An 8-bit input saturates up to this many times its peak in calibration, and is a fault beyond."""
 
+_CLIPPED_SHARE = 0.01
+"""Of the energy of an input that is like the samples, and as loud as it can be without a fault."""
 _CHANNEL_HEADROOM = 6.0
 """Balancing narrows the range of a quiet channel, which the limit on the whole tensor would not notice. Single values
 of trained encoders reach twice that range on ordinary inputs, at little cost; beyond this many times it is a fault.
@@ -80,16 +82,31 @@ def row_coding(seen: Channels, weights: Sequence[Array], precision: str, normali
     return Coding(precision, seen, found, mean if normalized else found.centre)
 
 
+def roomy_clip(histogram: Histogram) -> float:
+    """The least range, from the samples' peak up, that clips little of a louder input.
+
+    Where the peak is rare, as it is in most trained layers, that is the peak itself.
+    """
+    loud = HEADROOM * histogram.magnitudes.astype(FLOAT64)
+    clips = np.linspace(loud[-1] / HEADROOM, loud[-1], 33)
+    lost = np.square(np.maximum(loud - clips[:, None], 0)) @ histogram.counts
+    return float(clips[np.argmax(lost <= _CLIPPED_SHARE * (np.square(loud) @ histogram.counts))])
+
+
 def fixed_coding(
     seen: Channels, weights: Sequence[Array], precision: str, clip: float, centred: bool, floor: float | None
 ) -> Coding:
     """For an input whose range is fixed now, to hold what the samples showed within `clip`.
+
+    Room beyond their peak goes to the channels that come near to it.
 
     One that is never below a `floor`, as after a ReLU, gets a zero point, and so the use of all of int8's codes.
     """
     mean, deviation, *ends = seen.table
     centre = centre_of(mean, deviation) if centred else np.zeros_like(mean)
     seen_ends = np.array(ends, FLOAT64)
+    peak = np.abs(seen_ends).max()
+    seen_ends = np.where(np.abs(seen_ends) * HEADROOM > peak, seen_ends * max(clip / (peak or clip), 1), seen_ends)
     # However much is clipped, the samples themselves stay well short of a fault.
     clipped, least_ends = seen_ends.clip(-clip, clip) - centre, (seen_ends - centre) * HEADROOM / _CHANNEL_HEADROOM
     low, high = np.where(np.abs(clipped) > np.abs(least_ends), clipped, least_ends)

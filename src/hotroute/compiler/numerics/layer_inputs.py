@@ -66,6 +66,11 @@ class LayerInput:
         return has_one_row and isinstance(maker, ir.Reduce) and not _reduces_rows_of(maker, self.source)
 
     @property
+    def is_normalized(self) -> bool:
+        """Whether its rows come from a norm. Any others may be of any size."""
+        return self.maker is not None and not self.is_pooled
+
+    @property
     def padded(self) -> bool:
         views = (view for layer in self.layers for view in views_between(layer.args[0], self.source))
         return any(getattr(view, "fill", None) is not None for view in views)
@@ -85,7 +90,7 @@ class LayerInput:
         seen, weights = self.asked.channels, [weight_of(layer) for layer in self.layers]
         assert seen is not None
         if self.by_row:
-            return row_coding(seen, weights, self.precision, normalized=self.maker is not None and not self.is_pooled)
+            return row_coding(seen, weights, self.precision, self.is_normalized)
         return fixed_coding(seen, weights, self.precision, self.asked.clip, self.centred, self.floor)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from hotroute.compiler.ir.annotations import Channels
 from hotroute.compiler.ir.target import Target
 from hotroute.compiler.numerics import calibration, mix
-from hotroute.compiler.numerics.coding import HEADROOM
+from hotroute.compiler.numerics.coding import HEADROOM, roomy_clip
 from hotroute.compiler.numerics.layer_inputs import SCALES
 from hotroute.compiler.numerics.layer_record import Calibration, LayerRecord
 from hotroute.compiler.numerics.mix import KEEP, LOSS, Effect
@@ -20,7 +20,7 @@ from hotroute.core.knobs import Knob, Route, switch
 from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
 from hotroute.core.options import BuildOptions
 from hotroute.model import Model
-from hotroute.model.quantization.statistics import LIMITS
+from hotroute.model.quantization.statistics import LIMITS, Histogram
 from hotroute.model.wiring import inner_nodes, named_nodes
 
 MEASURE_RANGES = switch(
@@ -31,7 +31,8 @@ CALIBRATION = Knob(
     "auto",
     ("auto", *calibration.METHODS),
     "Where int8 clips a layer's input: for the least squared error, at its maximum, or at its 99.99th percentile. "
-    "`auto` is the maximum where channels are balanced, and otherwise the least squared error.",
+    "Where channels are balanced, `auto` is the maximum, or more if many values come near to it. Otherwise it is the "
+    "least squared error.",
 )
 
 Measure: TypeAlias = Callable[[Route, PrecisionPolicy, LayerRecord], tuple[Effect, ...]]
@@ -77,7 +78,7 @@ class PrecisionPlanner:
             self._require(precision)
         known = self._calibration(asked)
         clips = {
-            name: each[_method(precision, route, name in known.channels)]
+            name: each.get(_method(precision, route, name in known.channels), each["max"])
             for name, each in known.clips.items()
             if (precision := ruled.get(name, route[PRECISION])) in LIMITS
         }
@@ -198,7 +199,7 @@ class PrecisionPlanner:
     @cached_property
     def _measured(self) -> Calibration:
         seen = self._seen.items()
-        clips = {name: {way: each.histogram.clip(way) for way in calibration.METHODS} for name, each in seen}
+        clips = {name: _clips(each.histogram) for name, each in seen}
         return Calibration(clips, None, {name: each.channels for name, each in seen if each.channels})
 
 
@@ -225,11 +226,15 @@ def _measured_names(model: Model, route: Route, precisions: set[str], had_sample
     return frozenset((*(name for name, _ in named_nodes(model.proto.graph)), *(each.name for each in model.inputs)))
 
 
+def _clips(histogram: Histogram) -> dict[str, float]:
+    return {way: histogram.clip(way) for way in calibration.METHODS} | {"roomy": roomy_clip(histogram)}
+
+
 def _method(precision: str, route: Route, has_channels: bool) -> str:
     """FP8 gains nothing by clipping. Nor does a balanced input, and a vision transformer needs its few huge values."""
     if precision == "int8" and route[CALIBRATION] != "auto":
         return route[CALIBRATION]
-    return "max" if precision == "fp8" or (has_channels and route[SCALES] != "tensor") else "mse"
+    return "max" if precision == "fp8" else "roomy" if has_channels and route[SCALES] != "tensor" else "mse"
 
 
 def _recipe(route: Route) -> str:

@@ -57,20 +57,27 @@ class _Coded:
     scale: float = 1.0
     zero: int = 0
     peaks: Node | None = None
+    centred: Node | None = None
+    """1 for each row that had its centre taken out and 0 for the others, if that is decided at run time."""
 
 
 @dataclass(frozen=True)
 class _Product:
-    """A layer's result: the sums of codes, times the `factors`, plus the `bias`."""
+    """A layer's result: the sums of codes, times the `factors`, plus the `offsets` and the `bias`."""
 
     sums: Node
     factors: tuple[Node, ...]
     bias: Array | None = None
+    offsets: tuple[Node, Node] | None = None
+    """As a factor for each row, and one for each column."""
 
     def result(self, dtype: DType, view: Callable[[Node], Node] = lambda x: x) -> Node:
         value = view(self.sums)
         for factor in self.factors:
             value = ops.apply("mul", value, view(ops.broadcast(factor, self.sums.shape)))
+        if self.offsets:
+            rows, columns = (view(ops.broadcast(each, self.sums.shape)) for each in self.offsets)
+            value = ops.apply("add", value, ops.apply("mul", rows, columns))
         if self.bias is not None:
             value = ops.apply("add", value, view(ops.broadcast(_loaded(self.bias), self.sums.shape)))
         return ops.cast(value, dtype)
@@ -187,7 +194,8 @@ def _decoded(coded: _Coded, found: LayerInput, dtype: DType) -> Node:
         value = ops.apply("mul", value, coded.peaks)
     balance = found.coding.balance
     value = ops.apply("mul", value, _loaded(balance.factors * coded.scale))
-    return ops.cast(ops.apply("add", value, _loaded(balance.centre)), dtype)
+    centre = ops.apply("mul", _loaded(balance.centre), coded.centred) if coded.centred else _loaded(balance.centre)
+    return ops.cast(ops.apply("add", value, centre), dtype)
 
 
 def _multiplied(
@@ -200,7 +208,10 @@ def _multiplied(
     sums: Node = ir.Matmul(layer.shape, FLOAT32, (left, ops.derived(codes, layer.args[1])))
     if coded.zero:
         sums = ops.apply("sub", sums, _loaded(codes.sum(0, np.int64) * coded.zero))
-    return _Product(sums, (_loaded(scales * coded.scale), *filter(None, [coded.peaks])), bias)
+    factors = (_loaded(scales * coded.scale), *filter(None, [coded.peaks]))
+    if coded.centred and bias is not None:
+        return _Product(sums, factors, np.zeros_like(bias), (coded.centred, _loaded(bias)))
+    return _Product(sums, factors, bias)
 
 
 def _scales_after_views(layer: Node, product: _Product, users: Sequence[Node | None]) -> bool:
@@ -240,18 +251,33 @@ def scalings(graph: Graph) -> set[Node]:
 def _by_row(x: Node, found: LayerInput) -> _Coded:
     """The rows are coded in the order in which their kernel makes them."""
     most, whole = LIMITS[found.precision], rows_under(x)
-    balanced = _balanced(_unstored(whole), found)
-    shape = (*whole.shape[:-1], 1)
-    peaks: Node = ir.Peak(shape, FLOAT32, (ops.apply("abs", balanced),), "max", (whole.rank - 1,))
+
+    def in_order(node: Node) -> Node:
+        for view in views_between(x, whole):
+            if isinstance(view, ir.Transpose):
+                node = ops.transpose(node, view.perm)
+            else:
+                node = ops.reshape(node, (*view.shape[:-1], node.shape[-1]))
+        return node
+
+    def kept(column: Node) -> Node:
+        return in_order(ir.Stored(column.shape, FLOAT32, (column,), exact=True))
+
+    peaks, centred = _peaks(balanced := _balanced(_unstored(whole), found)), None
+    if (
+        not found.is_normalized and found.coding.balance.centre.any()
+    ):  # The centre would swamp a row that is far smaller.
+        plain = ops.apply("mul", _unstored(whole), _loaded(found.coding.gains))
+        helps = ops.apply("lt", peaks, plain_peaks := _peaks(plain))
+        balanced, peaks = ops.apply("where", helps, balanced, plain), ops.apply("min", peaks, plain_peaks)
+        centred = kept(ops.cast(helps, FLOAT32))
     peaks = ops.apply("max", peaks, _SMALLEST_PEAK)
     steps = _in_range(ops.apply("mul", balanced, ops.apply("div", most, peaks)), found.precision, ops.const)
-    peaks = ir.Stored(shape, FLOAT32, (peaks,), exact=True)
-    for view in views_between(x, whole):
-        if isinstance(view, ir.Transpose):
-            steps, peaks = ops.transpose(steps, view.perm), ops.transpose(peaks, view.perm)
-        else:
-            steps, peaks = ops.reshape(steps, view.shape), ops.reshape(peaks, (*view.shape[:-1], 1))
-    return _Coded(_stored(steps, CODE_TYPES[found.precision]), 1 / most, peaks=peaks)
+    return _Coded(_stored(in_order(steps), CODE_TYPES[found.precision]), 1 / most, 0, kept(peaks), centred)
+
+
+def _peaks(x: Node) -> Node:
+    return ir.Peak((*x.shape[:-1], 1), FLOAT32, (ops.apply("abs", x),), "max", (x.rank - 1,))
 
 
 def _by_channel(x: Node, found: LayerInput) -> _Coded:
