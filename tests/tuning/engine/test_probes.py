@@ -129,6 +129,8 @@ def noticing(limit):
     [
         (clipping, "4 times the samples' range"),
         (noticing(5), ""),
+        (noticing(10), "on inputs 2.8 times the samples' range"),
+        (lambda x: np.rint(x * 30) / 30 @ WEIGHT, ""),
         (lambda x: x @ WEIGHT, ""),
         (noticing(1), "refused sample 0: x is outside"),
     ],
@@ -138,6 +140,17 @@ def test_fixed_ranges_are_picked_only_if_they_notice_louder_inputs(force, answer
     result = hotroute.tune(LINEAR, SAMPLES, "cpu")
     assert result.route == ("-precision=fp32" if complaint else "-precision=int8")
     assert result.trials[1].status == ("inaccurate" if complaint else "ok") and complaint in result.trials[1].message
+
+
+def test_fixed_steps_are_not_picked_if_a_norm_magnifies_them_on_quiet_inputs(force):
+    def answer(x):
+        h = np.rint(x * 30) / np.float32(30) @ WEIGHT
+        return h / np.linalg.norm(h, axis=1, keepdims=True)
+
+    force("int8", answer)
+    model = parsed("(float[n, 8] x) => (float[n, 16] y)", "h = MatMul(x, w) y = LpNormalization<axis=1>(h)", w=WEIGHT)
+    result = hotroute.tune(model, SAMPLES, "cpu")
+    assert result.route == "-precision=fp32" and "on inputs 0.062 times the samples' range" in result.trials[1].message
 
 
 @pytest.mark.parametrize(("limit", "told"), [(5, []), (1, ["x is computed in float32"])])

@@ -9,7 +9,7 @@ import numpy as np
 from hotroute.core.accuracy.gate import Gate, MetricLike, Verdict, completed
 from hotroute.core.accuracy.metrics import RELATIVE
 from hotroute.core.errors import Error
-from hotroute.core.tensors import Feed
+from hotroute.core.tensors import Array, Feed
 from hotroute.tuning.engine.probes import Probe
 
 _OVER_SAMPLES = 4
@@ -57,7 +57,7 @@ class RouteGate:
                 "ignore_outputs (--ignore-output)"
             )
         self._relative = gate if gate.metric is RELATIVE or not references.probes else Gate(whole)
-        self._probes = [(probe, Gate([self._padded(probe.reference, whole)])) for probe in references.probes]
+        self._probes = [(probe, self._gate_of(probe)) for probe in references.probes]
 
     def on_samples(self, outputs: Sequence[Feed | Refusal]) -> Verdict:
         for number, output in enumerate(outputs):
@@ -77,10 +77,13 @@ class RouteGate:
                 if probe.amplified
                 else Verdict(None, complaint=f"it refused {probe.description}: {output.message}")
             )
-        gate = next(gate for each, gate in self._probes if each is probe)
+        gate = next((gate for each, gate in self._probes if each is probe), None) or self._gate_of(probe)
         verdict = gate.judge([self._padded(output, on_samples)])
         if verdict.loss is None:
             return Verdict(None, complaint=f"on {probe.description}, {verdict.complaint.removesuffix(' (sample 0)')}")
+        if probe.quiet:
+            losses = {name: loss / self._shrinkage(probe, name) for name, loss in verdict.losses.items()}
+            verdict = Verdict(max(losses.values()), losses)
         own, slack = self._relative is self.gate, _AMPLIFIED_SLACK if probe.amplified else 1
         limit = slack * self._relative.threshold
         if verdict.loss >= limit and not own:
@@ -94,6 +97,15 @@ class RouteGate:
         )
         return Verdict(verdict.loss, verdict.losses, complaint) if own else Verdict(None, complaint=complaint)
 
+    def _gate_of(self, probe: Probe) -> Gate:
+        return Gate([self._padded(probe.reference, self._relative.references)])
+
+    def _shrinkage(self, probe: Probe, name: str) -> float:
+        """An output that shrinks with the inputs may keep the error that it has on the samples."""
+        usual = max(_variance(feed[name]) for feed in self._relative.references if name in feed)
+        own = _variance(probe.reference[name])
+        return usual / own if usual > own > 0 else 1.0
+
     def _padded(self, outputs: Feed, on_samples: Sequence[Feed]) -> Feed:
         """An output of a few numbers has too few to show its scale, so it is scored among those of a sample."""
         references = self._relative.references
@@ -103,3 +115,8 @@ class RouteGate:
             if np.size(outputs[name]) < min(_FEW_ELEMENTS, np.size(references[sample][name])):
                 padded[name] = np.concatenate([np.ravel(outputs[name]), np.ravel(on_samples[sample][name])])
         return padded
+
+
+def _variance(array: Array) -> float:
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return float(finite.var()) if finite.size else 0.0

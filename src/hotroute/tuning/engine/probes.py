@@ -32,8 +32,10 @@ class Probe:
     """As in "the route fails on ..."."""
     feed: Feed
     reference: Feed
-    amplified: bool = False
-    """Whether the values lie outside the samples' range. An engine may refuse those, but must not get them wrong."""
+    amplified: Collection[str] = ()
+    """The inputs whose values are scaled beyond the samples'. An engine may refuse those, but not get them wrong."""
+    quiet: bool = False
+    """Whether they are scaled down."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class Prober:
                     louder[name] = np.asarray(array.astype(np.float64) * gain).astype(array.dtype)
         louder = {name: array for name, array in louder.items() if np.isfinite(array).all()}
         run = self._run({**self._base.feed, **louder}) if louder else None
-        return [Probe(f"inputs {AMPLIFICATION} times the samples' range", run.feed, run.outputs, True)] if run else []
+        description = f"inputs {AMPLIFICATION} times the samples' range"
+        return [Probe(description, run.feed, run.outputs, tuple(louder))] if run else []
 
     def ends(self, signature: Signature, longest: int | None, seconds: float) -> list[Probe]:
         """The least shapes; the longest at the least batch size; the largest batch; and if cheap, all at the most.

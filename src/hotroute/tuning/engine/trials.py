@@ -1,12 +1,18 @@
 """Runs a model's trials on one worker, and decides which engines that worker keeps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from hotroute.core.accuracy.gate import Verdict
+from hotroute.core.tensors import Feed
 from hotroute.tuning.driver import Driver
 from hotroute.tuning.engine.accuracy import Refusal, RouteGate
 from hotroute.tuning.engine.engines import Engines, OutOfTime
+from hotroute.tuning.engine.loudness import hardest
+from hotroute.tuning.engine.probes import Probe
 from hotroute.tuning.engine.routes import PRECISION, Routes, is_narrow, need_settled_timing, precision_of
 from hotroute.tuning.evaluator import BuiltRoute, Evaluator
 from hotroute.tuning.final import finalists
@@ -45,8 +51,10 @@ class EngineTrials(Evaluator):
         for probe, output in zip(probes, self._engines.probe(route, [probe.feed for probe in probes]), strict=True):
             if default is None and isinstance(output, Refusal):
                 self._refused[probe.description] = output.message
-            elif failed := self._gate.on_probe(probe, output, on_samples):
-                return failed
+                continue
+            for each, answer in chain([(probe, output)], self._hardest(route, probe, isinstance(output, Refusal))):
+                if failed := self._gate.on_probe(each, answer, on_samples):
+                    return failed
         return verdict
 
     def time(self, config: Config) -> float:
@@ -75,6 +83,14 @@ class EngineTrials(Evaluator):
             for description, message in self._refused.items():
                 self._driver.warn(f"The default route refuses {description}: {message}")
         return replace(trial, seconds=self.clock() - start)
+
+    def _hardest(self, route: str, probe: Probe, refused: bool) -> Iterator[tuple[Probe, Feed]]:
+        def answer(route: str, feed: Feed) -> Any:
+            return self._engines.probe(route, [feed])[0]
+
+        if probe.amplified and any(trial.ok for trial in self._driver.trials[:1]):
+            self.build(default := self._routes.default)
+            yield from hardest(probe, refused, partial(answer, route), partial(answer, route_text(default)))
 
     def _rounds_as_one_that_passed(self, config: Config, verdict: Verdict) -> bool:
         """As a route that differs only in its threads does. Should it win, the final still runs its probes."""
