@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,7 @@ from onnx import numpy_helper
 import hotroute
 from benchmarks.cpu import IMAGENET_MEAN, IMAGENET_STD
 from benchmarks.neighbours import nearest
+from hotroute.compiler.autotune.timed import PER_KERNEL
 from hotroute.core.accuracy.gate import Gate
 from hotroute.core.engine import Engine
 from hotroute.core.tensors import Array, Feed
@@ -124,11 +126,13 @@ def task_figure(workload: Workload, found: Array, wanted: Array) -> str:
     return f"{np.mean(neighbours(found) == neighbours(wanted)):.1%} same nearest neighbour"
 
 
-def observe(event: Event) -> None:
+def observe(brief: bool, event: Event) -> None:
     match event:
         case TrialFinished(trial):
             figures = f"{trial.value or math.nan:.3f} ms, loss {trial.loss or math.nan:.1e}, in {trial.seconds:.1f} s"
             print(f"  {trial.status:11} {figures}  {trial.route}", file=sys.stderr, flush=True)
+            if brief and trial.config.get(PER_KERNEL.name):
+                raise KeyboardInterrupt
         case Warned(message):
             print(f"  {message}", file=sys.stderr, flush=True)
 
@@ -140,9 +144,10 @@ def measure(path: Path, options: argparse.Namespace) -> list[str]:
     samples = [{"x": batch_of(workload, half, size, random)} for half in halves(workload, seen)]
     held_out = [{"x": batch_of(workload, unseen, size, random)} for _ in range(HELD_OUT)]
     gate = {"metric": options.metric, "threshold": options.threshold}
+    observer = partial(observe, options.brief)
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, file := Path(scratch, "model.onnx"))
-        result = hotroute.tune(file, samples, options.device, budget=options.budget, observer=observe, **gate)
+        result = hotroute.tune(file, samples, options.device, budget=options.budget, observer=observer, **gate)
         plain = hotroute.build(file, options.device, "fp32" if options.device == "cpu" else "fp16")
     before, after = (sustained_ms(engine, held_out[0]) for engine in (plain, result.engine))
     found, wanted = (list(map(run, held_out)) for run in (result.engine.run, reference(Model.open(model))))
@@ -164,6 +169,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--budget", type=float, default=300, help="seconds for each model (%(default)s)")
+    parser.add_argument("--brief", action="store_true", help=f"stop, as Ctrl-C does, once -{PER_KERNEL.name} is tried")
     parser.add_argument("--metric", help="for the accuracy gate, in place of its default")
     parser.add_argument("--threshold", type=float, help="for the accuracy gate, in place of its default")
     options = parser.parse_args()
