@@ -118,6 +118,8 @@ def open_plan(plan: Plan, device: str, weight_budget: int | None = None, lazy: b
         return engine
     if plan.device == "cpu":
         raise Error(f'The plan was built for the CPU and has no kernels; use device="cpu", or build for {device}')
+    if plan.binaries and "assumed" not in plan.report:
+        _log.warning("This plan's kernels check neither indices nor float16 overflow; run `hotroute rebuild` on it.")
     ordinal, islands = require_gpu(device), None
     from hotroute.runtime.cuda.device import CudaDevice
 

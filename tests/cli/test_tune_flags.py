@@ -26,7 +26,7 @@ def test_the_reports_command_builds_the_winner_again_and_every_plan_is_saved(cli
     command = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", Path(result["report"]).read_text())[1]))
     assert {"in.npz", "x=1x32:4x32:8x32", result["route"]} <= set(command)
     tuned = cli("inspect", "net.plan", "--json").json
-    assert cli(*command[1:], "-o", "again.plan", "--json").json["fingerprint"] == tuned["fingerprint"]
+    assert cli(*command[1:], "--json").json["fingerprint"] == tuned["fingerprint"]
 
 
 def test_a_trial_of_a_journal_is_saved_without_tuning_again(cli, sample):

@@ -1,5 +1,6 @@
 """Files as the first release wrote them. They are never regenerated: a later format gets a folder of its own."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,13 @@ def test_an_int8_plan_takes_new_weights_and_keeps_one_scale_for_each_input():
     assert [step["kind"] for step in engine.describe()["steps"]] == ["pointwise", "matmul", "matmul"]
     expected = np.tanh(X.astype(np.float64) @ -weights["u"]) @ weights["v"] + weights["bias"]
     np.testing.assert_allclose(engine.run({"x": X})["y"], expected, atol=0.08)
+
+
+@pytest.mark.parametrize("path", [FOLDER / "kernels.plan", FOLDER.with_name("v2") / "int8.plan"], ids=["v1", "v2"])
+def test_only_kernels_without_checks_are_warned_of(path, caplog):
+    with suppress(hotroute.Error):  # There may be no GPU.
+        hotroute.load(path, "cuda")
+    assert ("run `hotroute rebuild`" in caplog.text) == (path.parent == FOLDER)
 
 
 @pytest.mark.gpu

@@ -91,4 +91,4 @@ class Reporter:
         if options.inputs:
             for path in self.inputs.paths if isinstance(self.inputs, StoredSamples) else ["samples/"]:
                 words += ["--inputs", str(path)]
-        return shlex.join([*words, "--route", route])
+        return shlex.join([*words, "-o", "route.plan", "--route", route])
