@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, TypeProto, helper
 
 from hotroute.compiler.frontend import schemas
-from hotroute.compiler.frontend.workarounds import adapt, correct_sizes
+from hotroute.compiler.frontend.workarounds import correct_sizes
 from hotroute.core.errors import Error
 from hotroute.core.sizes import Size
 from hotroute.core.tensors import DType
@@ -63,7 +63,6 @@ class Extractor:
         carry_as_float(graph)
         for value in graph.output:
             value.ClearField("type")
-        adapt(proto)
         return proto
 
     def infer(self, node: onnx.NodeProto, operands: Mapping[str, TypeProto | TensorProto]) -> dict[str, TypeProto]:

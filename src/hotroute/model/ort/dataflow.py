@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 from onnx import TensorProto
 
-from hotroute.model.wiring import nested_nodes, reads
+from hotroute.model.wiring import domain_of, nested_nodes, reads
 
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 """Of their other inputs, these operators read only the shape or the type."""
@@ -24,6 +24,10 @@ def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for body in (proto.graph, *proto.functions):
         for node in body.node:
             yield from nested_nodes(node)
+
+
+def opset_of(proto: onnx.ModelProto) -> int:
+    return max((entry.version for entry in proto.opset_import if not domain_of(entry.domain)), default=0)
 
 
 def element_types(proto: onnx.ModelProto) -> dict[str, int]:

@@ -8,7 +8,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import all_nodes, element_types
+from hotroute.model.ort.dataflow import all_nodes, element_types, opset_of
+from hotroute.model.ort.inlining import set_nodes
 from hotroute.model.wiring import domain_of
 
 _FIRST_OPSET = 17
@@ -16,7 +17,7 @@ _FIRST_OPSET_WITH_AXES_INPUT = 18
 
 
 def has_layer_norms(model: Model) -> bool:
-    return _opset(model.proto) >= _FIRST_OPSET and any(map(_is_norm, all_nodes(model.proto)))
+    return opset_of(model.proto) >= _FIRST_OPSET and any(map(_is_norm, all_nodes(model.proto)))
 
 
 def with_centred_norms(model: Model) -> Model:
@@ -31,12 +32,10 @@ def with_centred_norms(model: Model) -> Model:
                 if attribute.HasField("g"):
                     centre(attribute.g)
             if _is_norm(node) and types.get(node.input[0]) == TensorProto.FLOAT:
-                nodes += _centring(node, _opset(proto))
+                nodes += _centring(node, opset_of(proto))
                 node.input[0] = nodes[-1].output[0]
             nodes.append(node)
-        copies = onnx.GraphProto(node=nodes)
-        del graph.node[:]
-        graph.node.extend(copies.node)
+        set_nodes(graph, nodes)
 
     centre(proto.graph)
     return Model(proto, model.weights)
@@ -45,10 +44,6 @@ def with_centred_norms(model: Model) -> Model:
 def _is_norm(node: onnx.NodeProto) -> bool:
     """One whose mean is not an output."""
     return node.op_type == "LayerNormalization" and not domain_of(node.domain) and not any(node.output[1:2])
-
-
-def _opset(proto: onnx.ModelProto) -> int:
-    return max((entry.version for entry in proto.opset_import if not domain_of(entry.domain)), default=0)
 
 
 def _centring(norm: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes
+from hotroute.model.ort.departures.pools import may_be_dilated
 from hotroute.model.ort.session import norm_cancels
 from hotroute.model.weights import is_external, to_array
 
@@ -33,7 +34,7 @@ def unsound_rewrites(model: Model) -> frozenset[str]:
     constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     constants |= {n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.HasField("t")}
     off = set(_ALWAYS)
-    if "Pad" in operators and not operators.isdisjoint(("MaxPool", "AveragePool")):
+    if ("Pad" in operators and not operators.isdisjoint(("MaxPool", "AveragePool"))) or any(map(may_be_dilated, nodes)):
         off.add("Pad_Fusion")  # A pool's own padding is ignored, where the Pad's zeros count.
     if any(_is_float_layer_among_quantized(node, producers) for node in nodes):
         off.add("WeightBiasQuantization")  # It rounds the weights of a layer that the model leaves in float.

@@ -20,6 +20,7 @@ from hotroute.core.tensors import FLOAT32, Array, Feed, raw_bytes
 from hotroute.model import Model
 from hotroute.model.ort.cores import usable_cores
 from hotroute.model.ort.dataflow import all_nodes
+from hotroute.model.ort.departures import conforming
 from hotroute.model.ort.foreign import carry_as_float, is_foreign
 from hotroute.model.ort.forks import ForkSafe
 from hotroute.model.ort.inputs import Inputs
@@ -84,7 +85,7 @@ class Session:
         if has_layer_norms(model) and norm_cancels():
             model = with_centred_norms(model)
         settings = replace(settings, threads=safe_threads(model, settings.threads))
-        opener = functools.partial(_OrtSession, settings=settings)
+        opener = functools.partial(_conforming_session, settings=settings)
         self._runner: StageRunner = StagedSession(model, opener) if has_plugins(model.proto) else opener(model)
 
     def run(self, arrays: Feed) -> dict[str, Array]:
@@ -173,6 +174,15 @@ def norm_cancels() -> bool:
     signs = np.array([[1, -1] * 32], FLOAT32)
     normalized = _as_written(graph).run({"x": 10_000 + signs, "gain": np.ones(64, FLOAT32)})["y"]
     return not np.allclose(normalized, signs, atol=0.01)
+
+
+def _conforming_session(model: Model, settings: Settings) -> _OrtSession:
+    try:
+        model = conforming(model, lambda probe: _OrtSession(probe, Settings(1)).output_types())
+    except Error:
+        _OrtSession(model, settings)  # If it does not load at all, that is the cause to give.
+        raise
+    return _OrtSession(model, settings)
 
 
 def _as_written(graph: str) -> _OrtSession:
