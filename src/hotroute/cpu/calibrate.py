@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -21,9 +21,10 @@ from hotroute.model.quantization.statistics import FEWEST_ROWS, DistinctMoments,
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 """For each activation, the values that 0 and 255 stand for. Zero lies between them."""
 
+LARGER = 1.5
+"""How far beyond the samples' extremes a run may go."""
+
 _STORED = np.dtype("<f4")
-_WATCHED_VALUES = 2048
-"""About how many of each item's values a run looks at, in a convolution's result."""
 _LEAST_ITEM = 16
 """The size of an item with fewer values says little."""
 
@@ -55,14 +56,17 @@ class Seen:
     high: float
     clipped: float
     """The share of its values that the range clips."""
-    strides: tuple[int, ...]
-    """Along its spatial axes: those at which a run samples it."""
+    strides: tuple[int, ...] = ()
+    """Unused. Stored plans have it."""
 
 
 def calibrate(
-    model: Model, tensors: Sequence[str], samples: Sequence[Feed], progress: Progress
+    model: Model, tensors: Sequence[str], samples: Sequence[Feed], progress: Progress, final: Collection[str] = ()
 ) -> tuple[Ranges, dict[str, Seen]]:
-    """For each tensor, the range whose 256 steps give the least squared error, and what it was fitted to."""
+    """For each tensor, the range whose 256 steps give the least squared error, and what it was fitted to.
+
+    A `final` tensor, whose peak may be the very answer, gets room for all that a run may hold.
+    """
     found = {name: Distribution() for name in tensors}
     collect(model, samples, found.items(), progress)
     for name, each in found.items():
@@ -70,7 +74,10 @@ def calibrate(
             raise Error(f"Tensor {name!r} is not finite on the sample inputs, so it has no int8 range; use fp32")
     if dead := [name for name, each in found.items() if each.low == each.high]:
         _log.warning("Tensor %r is zero on all the calibration samples, so its int8 range is a guess.", dead[0])
-    ranges = {name: each.affine_range() for name, each in found.items()}
+    ranges = {
+        name: (LARGER * each.low, LARGER * each.high) if name in final else each.affine_range()
+        for name, each in found.items()
+    }
     return ranges, {name: _seen(each, *ranges[name]) for name, each in found.items()}
 
 
@@ -104,12 +111,4 @@ def channel_moments(
 def _seen(values: Distribution, low: float, high: float) -> Seen:
     half_step = (high - low) / 255 / 2
     clipped = values.share_outside(low + half_step if low < 0 else 0, high - half_step if high > 0 else 0)
-    return Seen(values.low, values.high, clipped, _strides(values.shape))
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """For the spatial axes: at least two places along each, and odd, so as not to alias a pattern of even period."""
-    if len(shape) < 3:
-        return ()
-    places = max((_WATCHED_VALUES / max(shape[1], 1)) ** (1 / (len(shape) - 2)), 2)
-    return tuple(math.ceil(size / places) | 1 for size in shape[2:])
+    return Seen(values.low, values.high, clipped)

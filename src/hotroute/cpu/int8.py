@@ -12,11 +12,12 @@ from hotroute.core.knobs import Route
 from hotroute.core.layer_rules import LAYERS, parse_rules, resolve
 from hotroute.core.options import BuildOptions
 from hotroute.cpu import quantize, range_guard
+from hotroute.cpu.clipping import Results
 from hotroute.cpu.knobs import BALANCE, KEEP_SENSITIVE, PER_CHANNEL, PRECISION, PROVIDER, RANGES, REDUCE_RANGE
 from hotroute.cpu.layers import Layer, find_layers, opset
 from hotroute.cpu.measurements import Measured, Measurements
 from hotroute.cpu.quantize import Int8Recipe
-from hotroute.cpu.range_guard import Watch
+from hotroute.cpu.range_guard import FloatWatch, ResultWatch, Watch
 from hotroute.model import Model
 from hotroute.model.ort import Inputs
 from hotroute.model.ort.dataflow import carrying_integers, element_types
@@ -103,7 +104,12 @@ class Int8:
         if not recipe.static:
             return model, ()
         read, stored = quantize.rounded_tensors(self._model, recipe)
-        watches = tuple(measured.watch(name, is_rounded=name in stored) for name in (*read, *stored))
+        results, final = Results(model), quantize.final_results(self._model, self._layers)
+        known = {name: (name, *measured.ranges[name], measured.seen_of(name)) for name in (*read, *stored)}
+        watches: tuple[Watch, ...] = (
+            *(FloatWatch(*known[name]) for name in read),
+            *(ResultWatch(*known[name], results[name], name in final) for name in stored),
+        )
         return range_guard.watched(model, watches), watches
 
     @cached_property

@@ -39,7 +39,7 @@ class Layer:
 
     @property
     def groups(self) -> int:
-        return int(_attributes(self.node).get("group", 1))
+        return int(attributes_of(self.node).get("group", 1))
 
     @property
     def channels(self) -> int:
@@ -49,7 +49,7 @@ class Layer:
     @property
     def work_per_row(self) -> float:
         """Its multiplications, for each position of its input."""
-        return float(self.weight.size / math.prod(_attributes(self.node).get("strides", ())))
+        return float(self.weight.size / math.prod(attributes_of(self.node).get("strides", ())))
 
     @property
     def channel_axis(self) -> int:
@@ -81,14 +81,14 @@ def find_layers(model: Model) -> tuple[Layer, ...]:
     for position, node in enumerate(graph.node):
         name = node_name(node.name, node.op_type, position)
         match operator(node), [constants.get(value) for value in node.input]:
-            case "Constant", _ if "value" in (attributes := _attributes(node)):
+            case "Constant", _ if "value" in (attributes := attributes_of(node)):
                 constants[node.output[0]] = to_array(attributes["value"])
             case "Identity", [np.ndarray() as value]:
                 constants[node.output[0]] = value
-            case "Transpose", [np.ndarray(ndim=2) as value] if _attributes(node).get("perm", [1, 0]) == [1, 0]:
+            case "Transpose", [np.ndarray(ndim=2) as value] if attributes_of(node).get("perm", [1, 0]) == [1, 0]:
                 constants[node.output[0]] = value.T
             case "MatMul" | "Gemm", [_, np.ndarray(ndim=2) as weight, *_] if _roundable(weight):
-                attributes = _attributes(node)
+                attributes = attributes_of(node)
                 if not attributes.get("transA") and attributes.get("alpha", 1) == attributes.get("beta", 1) == 1:
                     layers.append(Layer(position, name, node, weight.T if attributes.get("transB") else weight))
             case "Conv", [_, np.ndarray() as weight, *_] if _roundable(weight):
@@ -114,5 +114,5 @@ def _roundable(array: Array) -> bool:
     return bool(array.dtype == FLOAT32 and array.size and np.isfinite(array).all())
 
 
-def _attributes(node: onnx.NodeProto) -> Mapping[str, Any]:
+def attributes_of(node: onnx.NodeProto) -> Mapping[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}

@@ -19,7 +19,6 @@ from hotroute.cpu import quantize
 from hotroute.cpu.calibrate import Moments, Ranges, Seen, calibrate, channel_moments, smallest_items
 from hotroute.cpu.layers import Layer
 from hotroute.cpu.quantize import Int8Recipe
-from hotroute.cpu.range_guard import Watch
 from hotroute.cpu.sensitivity import rank
 from hotroute.model import Model
 from hotroute.model.ort import Inputs
@@ -61,18 +60,15 @@ class Measured:
             stored = decode(cls, json.loads(text), "it")
             if not all(-math.inf < low <= 0 <= high < math.inf for low, high in stored.ranges.values()):
                 raise Malformed("a range must be finite and hold zero")
-            if not all(stride > 0 for seen in stored.seen.values() for stride in seen.strides):
-                raise Malformed("a stride must be positive")
             if not stored.smallest.keys() <= {value.name for value in model.proto.graph.input}:
                 raise Malformed("it names an input that the model lacks")
         except (ValueError, Malformed) as error:
             raise _damaged(str(error)) from error
         return stored
 
-    def watch(self, tensor: str, is_rounded: bool) -> Watch:
+    def seen_of(self, tensor: str) -> Seen:
         low, high = self.ranges[tensor]
-        seen = self.seen.get(tensor, Seen(_UNRECORDED * low, _UNRECORDED * high, 0.0, ()))
-        return Watch(tensor, low, high, seen, is_rounded)
+        return self.seen.get(tensor, Seen(_UNRECORDED * low, _UNRECORDED * high, 0.0))
 
 
 class Measurements:
@@ -129,7 +125,8 @@ class Measurements:
         if missing := [name for name in quantize.activations(self._model, self._layers) if name not in known.ranges]:
             if not self._feeds:
                 raise NeedsSamples("Static int8 is calibrated on real sample inputs, and there are none")
-            ranges, seen = calibrate(self._model, missing, self._samples, progress)
+            final = quantize.final_results(self._model, self._layers)
+            ranges, seen = calibrate(self._model, missing, self._samples, progress, final)
             smallest = known.smallest or smallest_items(self._model, self._samples)
             known = Measured({**known.ranges, **ranges}, seen={**known.seen, **seen}, smallest=smallest)
         return known

@@ -111,6 +111,17 @@ def activations(model: Model, layers: tuple[Layer, ...]) -> list[str]:
     return list(dict.fromkeys([*(layer.node.input[0] for layer in layers), *stored.values()]))
 
 
+def final_results(model: Model, layers: tuple[Layer, ...]) -> frozenset[str]:
+    """Of those tensors, the results that reach an output with no more rounding."""
+    graph, positions = model.proto.graph, {layer.position for layer in layers}
+    stored = _stored_in_int8(graph, Int8Recipe(layers, static=True, per_channel=True, reduce_range=False))
+    reaching = {output.name for output in graph.output}
+    for position, node in reversed(list(enumerate(graph.node))):
+        if position not in positions and operator(node) != "Shape" and (reaching & set(node.output)) - stored.keys():
+            reaching.update(reads(node))
+    return frozenset(stored[name] for name in reaching & stored.keys())
+
+
 def _stored_in_int8(graph: onnx.GraphProto, recipe: Int8Recipe) -> dict[str, str]:
     """The tensors that are rounded where they are made, each with the tensor whose range it takes.
 

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from hotroute.core.tensors import Array, Feed
-from hotroute.cpu.calibrate import Seen
+from hotroute.cpu.calibrate import LARGER, Seen
+from hotroute.cpu.clipping import LAST_CODE, PREFIX, Result
 from hotroute.model import Model
 from hotroute.model.ort.proof import Runs
 from hotroute.model.quantization.statistics import SmallestItem
 
-_PREFIX = "hotroute.int8/guard/"
-_LARGER = 1.5
+_FAR = 3
+"""A value that is this many times its range's peak is clipped too far. ResNet-50 reaches 2.3 on ordinary photos."""
 _SMALLER = 3
-"""How far beyond the samples' extremes, or below their smallest item, a run may go."""
+"""How far below the samples' smallest item a run may go."""
 _CLIPPED, _MORE_CLIPPED, _STRAYS = 0.01, 4, 2
 """An item may have this share of its values clipped, this multiple of the samples' share, and so many more."""
-_ANY_STRIDES = (17,)
-"""For a tensor whose shape was not recorded."""
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceSum")
 """Only the sum is sure to show a NaN."""
 
@@ -32,75 +34,96 @@ _log = logging.getLogger("hotroute")
 
 
 @dataclass(frozen=True)
-class Watch:
+class Watch(ABC):
     """A tensor of the quantized model, with its range and what the samples showed."""
 
     tensor: str
     low: float
     high: float
     seen: Seen
-    is_rounded: bool
-    """It exists only as int8, so that all that can be seen of it is how many values lie at the ends of its range."""
 
-    @property
-    def outputs(self) -> list[str]:
-        return [f"{_PREFIX}{kind}/{self.tensor}" for kind in (("Slice",) if self.is_rounded else _REDUCTIONS)]
+    @abstractmethod
+    def probes(self) -> Iterator[tuple[onnx.NodeProto, int]]:
+        """The nodes whose outputs it reads, each with that output's type."""
 
-    def complaint(self, results: Feed) -> str | None:
-        values = [results[name] for name in self.outputs]
-        if self.is_rounded:
-            return f"much of {self.tensor!r} is clipped" if self._is_clipped(values[0]) else None
-        low, high, total = map(float, values)
-        if np.isnan(total):
-            return f"{self.tensor!r} holds NaN"
-        seen, step = self.seen, (self.high - self.low) / 255
-        if low >= _LARGER * seen.low - step and high <= _LARGER * seen.high + step:
+    @abstractmethod
+    def complaint(self, run: Feed) -> str | None: ...
+
+    def _limits(self, near_samples: bool) -> tuple[float, float]:
+        margin, step = (_FAR - 1) * max(-self.low, self.high), (self.high - self.low) / LAST_CODE
+        low, high = self.low - margin, self.high + margin
+        if near_samples:
+            low, high = max(low, LARGER * self.seen.low), min(high, LARGER * self.seen.high)
+        return low - step, high + step
+
+    def _excess(self, extremes: Sequence[float], limits: tuple[float, float]) -> str | None:
+        if not (far := [value for value in extremes if not limits[0] <= value <= limits[1]]):
             return None
-        return f"{self.tensor!r} spans {low:.3g} to {high:.3g}, and on the samples {seen.low:.3g} to {seen.high:.3g}"
+        return f"{self.tensor!r} reaches {far[0]:.3g}, and the samples gave {self.seen.low:.3g} to {self.seen.high:.3g}"
 
-    def _is_clipped(self, sample: Array) -> bool:
-        step = (self.high - self.low) / 255
-        if not step:
-            return bool(sample.any())
-        at_ends = sample > self.high - step if self.high > 0 else np.zeros(sample.shape, bool)
-        if self.low < 0:
-            at_ends |= sample < self.low + step
-        allowed = (_CLIPPED + _MORE_CLIPPED * self.seen.clipped) * (sample.size // max(len(sample), 1)) + _STRAYS
-        # The count over the whole batch is much the quicker, and mostly settles it.
-        return bool(np.count_nonzero(at_ends) > allowed and at_ends.reshape(len(sample), -1).sum(1).max() > allowed)
+
+class FloatWatch(Watch):
+    """Of a float tensor that a layer reads."""
+
+    def probes(self) -> Iterator[tuple[onnx.NodeProto, int]]:
+        for kind in _REDUCTIONS:
+            yield helper.make_node(kind, [self.tensor], [self._output(kind)], keepdims=0), TensorProto.FLOAT
+
+    def complaint(self, run: Feed) -> str | None:
+        low, high, total = (float(run[self._output(kind)]) for kind in _REDUCTIONS)
+        if math.isnan(total):
+            return f"{self.tensor!r} holds NaN"
+        return self._excess((min(low, 0), max(high, 0)), self._limits(near_samples=True))
+
+    def _output(self, kind: str) -> str:
+        return f"{PREFIX}{kind}/{self.tensor}"
+
+
+@dataclass(frozen=True)
+class ResultWatch(Watch):
+    """Of a tensor that exists only as int8."""
+
+    result: Result
+    is_final: bool
+
+    def probes(self) -> Iterator[tuple[onnx.NodeProto, int]]:
+        return ((each.node, TensorProto.UINT8) for each in (self.result.coded, *self.result.operands))
+
+    def complaint(self, run: Feed) -> str | None:
+        codes, limits = run[self.result.coded.output], self._limits(self.is_final)
+        if self.low == self.high:
+            return f"much of {self.tensor!r} is clipped" if codes.any() else None
+        counts = np.zeros(len(codes), np.int64)
+        allowed = (_CLIPPED + _MORE_CLIPPED * self.seen.clipped) * math.prod(codes.shape[1:]) + _STRAYS
+        for code, end, bound in self._open_ends:
+            if (places := self.result.coded.places_of(code, run)) is None:
+                continue
+            if end and (counts := counts + np.bincount(places[0], minlength=len(codes))).max() > allowed:
+                return f"much of {self.tensor!r} is clipped"
+            may_be_far = not limits[0] <= bound <= limits[1]
+            if may_be_far and (excess := self._excess(self.result.extremes(places, run), limits)):
+                return excess
+        return None
+
+    @cached_property
+    def _open_ends(self) -> list[tuple[int, float, float]]:
+        """Those of the range's ends that a value can pass: the code, the end, and the farthest that it can go."""
+        ends = (
+            (0, self.low, min(self.result.floor, self.low)),
+            (LAST_CODE, self.high, max(self.result.ceiling, self.high)),
+        )
+        return [(code, end, bound) for code, end, bound in ends if abs(bound - end) > self.result.coded.scale]
 
 
 def watched(model: Model, watches: Sequence[Watch]) -> Model:
-    """`model` with a few small outputs after its own, from which `RangeGuard` judges a run."""
+    """`model` with more outputs after its own, from which `RangeGuard` judges a run."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    graph, producers = proto.graph, {name: node for node in model.proto.graph.node for name in node.output}
-    for watch in watches:
-        if watch.is_rounded:
-            _add_sample(graph, watch, producers[watch.tensor])
-        else:
-            for reduction, output in zip(_REDUCTIONS, watch.outputs, strict=True):
-                graph.node.append(helper.make_node(reduction, [watch.tensor], [output], keepdims=0))
-        graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in watch.outputs)
+    probes = {node.output[0]: (node, kind) for watch in watches for node, kind in watch.probes()}
+    for name, (node, kind) in probes.items():
+        proto.graph.node.append(node)
+        proto.graph.output.append(helper.make_tensor_value_info(name, kind, None))
     return Model(proto, model.weights)
-
-
-def _add_sample(graph: onnx.GraphProto, watch: Watch, widening: onnx.NodeProto) -> None:
-    """Spelled so that the providers take the sample from the codes, in the channels-last layout that they hold."""
-    strides, (output,) = watch.seen.strides or _ANY_STRIDES, watch.outputs
-    count, grid, domain = len(strides), widening.input[1:], widening.domain
-    operands = {"starts": [0] * count, "ends": [2**31 - 1] * count, "axes": range(-count, 0), "steps": strides}
-    tensors = [numpy_helper.from_array(np.array(v, np.int64), f"{output}/{key}") for key, v in operands.items()]
-    graph.initializer.extend(tensors)
-    nodes = [
-        helper.make_node("Slice", [watch.tensor, *(tensor.name for tensor in tensors)], [f"{output}/part"]),
-        helper.make_node("QuantizeLinear", [f"{output}/part", *grid], [f"{output}/codes"], domain=domain),
-        helper.make_node("DequantizeLinear", [f"{output}/codes", *grid], [f"{output}/values"], domain=domain),
-    ]
-    if watch.seen.strides:
-        nodes.append(helper.make_node("Transpose", nodes[-1].output, [output], perm=[0, *range(2, count + 2), 1]))
-    nodes[-1].output[0] = output
-    graph.node.extend(nodes)
 
 
 class RangeGuard:
@@ -121,7 +144,7 @@ class RangeGuard:
         if (complaint := next(self._input_complaints(arrays), None)) is None:
             results = self._narrow.run(arrays)
             if (complaint := next(filter(None, (watch.complaint(results) for watch in self._watches)), None)) is None:
-                return {name: array for name, array in results.items() if not name.startswith(_PREFIX)}
+                return {name: array for name, array in results.items() if not name.startswith(PREFIX)}
         with self._lock:
             if self._wide is None:
                 _log.warning(

@@ -22,7 +22,7 @@ _BINS = 1 << (31 - _DROPPED_BITS)
 _INFINITY = 0x7F800000
 _PIECE = 1 << 18
 _PERCENTILE = 0.9999
-_SHARES = np.geomspace(1, 1 / 16, 65)
+_SHARES = np.geomspace(1, 1 / 2, 17)
 """The parts of a tensor's whole range that are tried as its clipping range."""
 
 
@@ -61,15 +61,12 @@ class Distribution:
         self._counts = np.zeros((2, _BINS), np.int64)  # Positive values, then negative ones.
         self.low = self.high = 0.0
         """The extremes, widened to hold zero. NaN if a value was."""
-        self.shape: tuple[int, ...] = ()
-        """That of the last sample."""
 
     def add(self, values: Array) -> None:
         bits = values.reshape(-1).view(np.uint32)
         for start in range(0, bits.size, _PIECE):
             self._counts += np.bincount(bits[start : start + _PIECE] >> _DROPPED_BITS, None, 2 * _BINS).reshape(2, -1)
         self.low, self.high = float(values.min(initial=self.low)), float(values.max(initial=self.high))
-        self.shape = values.shape
 
     def magnitudes(self) -> Histogram | None:
         """Of the finite values other than zero, if there is any."""
@@ -77,7 +74,7 @@ class Distribution:
         return Histogram(_edges()[counts > 0], counts[counts > 0]) if counts.any() else None
 
     def affine_range(self) -> tuple[float, float]:
-        """The range whose 256 steps give the least squared error. It may clip rare large values."""
+        """The range whose 256 steps give the least squared error. It may clip rare large values, by up to half."""
         values, counts = self._points()
         clipping = np.square(values - values.clip(_SHARES[:, None] * self.low, _SHARES[:, None] * self.high))
         rounding = np.square(_SHARES[:, None] * (self.high - self.low) / 255) / 12
