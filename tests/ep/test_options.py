@@ -78,7 +78,7 @@ def swept():
     """Writes a model, and a journal of it in which fp16 wins."""
     onnx.save(dense(), "model.onnx")
     trials = [("fp32", Status.OK, 3.0), ("fp16", Status.OK, 2.0), ("bf16", Status.INACCURATE, 1.0)]
-    with Journal("sweep.jsonl", TunedModel("model.onnx", BuildOptions("cpu")).fingerprints()) as journal:
+    with Journal("sweep.jsonl", TunedModel("model.onnx", BuildOptions("sim")).fingerprints()) as journal:
         for index, (precision, status, time) in enumerate(trials):
             journal.append(Trial(index, {"precision": precision}, status, time))
 

@@ -251,7 +251,8 @@ def _route(given: _Given, device: str, model_path: str) -> Route:
         elif source[0] != "-" or source[1:].upper() not in _OTHER_SOURCES:
             raise Error(f"trt_tactic_sources has {source!r}, but the only library in use is +CUBLAS_LT or -CUBLAS_LT")
     if journal := given.text("hotroute_journal"):
-        terms["hotroute_journal"] = journal_route(journal, model_path)
+        has_table = bool(given.text("trt_int8_calibration_table_name"))
+        terms["hotroute_journal"] = journal_route(journal, model_path, device, has_table)
     terms["hotroute_route"] = given.text("hotroute_route")
 
     route = Route()

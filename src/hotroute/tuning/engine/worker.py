@@ -17,6 +17,7 @@ from hotroute.core.knobs import KnobSet
 from hotroute.core.state import run_whole
 from hotroute.core.tensors import Feed
 from hotroute.tuning.engine.accuracy import References, Refusal
+from hotroute.tuning.engine.measured import WITHOUT_SAMPLES, route_without_samples
 from hotroute.tuning.evaluator import BuiltRoute
 from hotroute.tuning.trial import Status
 from hotroute.tuning.worker import Failure
@@ -142,7 +143,7 @@ class EngineWorker:
         overrides = described["overrides"]
         self._warnings.forget(overrides)  # They are this route's alone, and most routes lose.
         details = {"route": described.get("route_in_effect", described["route"]), "overrides": overrides}
-        return BuiltRoute(described["fingerprint"], details)
+        return BuiltRoute(described["fingerprint"], {**details, WITHOUT_SAMPLES: route_without_samples(engine, asked)})
 
     def run(self, route: str) -> list[Feed | Refusal]:
         return self._run_each(route, self._model.samples)
