@@ -13,7 +13,7 @@ from hotroute.core.options import BuildOptions
 from hotroute.model.ort.proof import Proof, Unproved
 from hotroute.tuning.engine.model import TunedModel
 from hotroute.tuning.engine.worker import EngineWorker
-from hotroute.tuning.journal import Journal
+from hotroute.tuning.journal import Journal, read_journal
 from hotroute.tuning.trial import Status, Trial
 from tests.ep.sessions import FAILURE, session
 from tests.model.text import model, normal
@@ -36,6 +36,13 @@ def write_journal(device, routes, feeds, says=True):
             kept = {name: value for name, value in details.items() if says or name in ("route", "overrides")}
             config = dict(term[1:].split("=") for term in route.split())
             journal.append(Trial(index, config, Status.OK, 1.0 + index, details=kept))
+
+
+def test_a_route_that_failed_in_the_final_is_passed_over():
+    write_journal("cpu", ["-threads=2", "-threads=1"], FEEDS)
+    with Journal("sweep.jsonl", read_journal("sweep.jsonl").fingerprints) as journal:
+        journal.drop("-threads=2")
+    assert "-threads=1" in taken("cpu")[1]
 
 
 def taken(device, source="model.onnx", **options):

@@ -40,7 +40,7 @@ def journal_route(path: str, model_path: str, device: str, has_table: bool) -> s
     recorded, model = read_journal(path), _tunable(model_path)
     trials = recorded.trials or recorded.outdated
     is_current = recorded.gate == GATE_VERSION and bool(recorded.trials)
-    if not (passed := ranked(trials)):
+    if not (passed := ranked(trial for trial in trials if trial.route not in recorded.dropped)):
         raise Error(f"No trial in the journal {path} passed; tune again, or leave out hotroute_journal")
     if is_current and model:
         if any(recorded.fingerprints.get(name) != value for name, value in model_fingerprints(model.source).items()):
@@ -48,7 +48,7 @@ def journal_route(path: str, model_path: str, device: str, has_table: bool) -> s
                 f"The journal {path} is of another model, or other weights, than {model_path}; tune this model, or "
                 f"to take the route unchecked, give '{passed[0].route}' as hotroute_route"
             )
-    elif trials[0].ok:
+    elif trials[0] in passed:
         passed = [trials[0]]
         _log.warning(_NO_FILE if is_current else _OLD_GATE, path, trials[0].route)
     else:

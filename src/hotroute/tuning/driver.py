@@ -4,7 +4,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -63,17 +63,18 @@ class Driver:
         self.stopped, self.warnings = Stop.FINISHED, list[str]()
         self._request, self._observer = request, observer
         self._start, self._preparing_seconds = clock(), 0.0
+        self._journal: Journal | None = None
 
     def run(self, subject: Subject[Result]) -> Result:
         with ExitStack() as resources:
             subject.open(resources)
-            journal = None
             if (path := self._request.journal) is not None:
                 journal = resources.enter_context(Journal(path, subject.fingerprints(), subject.rescores()))
+                self._journal = journal
                 self.trials, self.outdated = list(journal.trials), journal.outdated
                 if self.outdated and not self.trials:
                     self.warn(f"An earlier version of the accuracy gate scored {path}, so its routes are tried again")
-            self._sweep = Sweep(subject.start(), journal, self._observer)
+            self._sweep = Sweep(subject.start(), self._journal, self._observer)
             self.trials = self._sweep.trials
             try:
                 subject.search()
@@ -100,6 +101,12 @@ class Driver:
     def compare_with(self, config: Config) -> None:
         """Tries a route that the search does not list."""
         self._sweep.run_unlisted(config)
+
+    def drop(self, fingerprints: Container[str | None]) -> None:
+        """Records that these programs failed in the final, for those who take a route from the journal."""
+        for trial in self.trials:
+            if self._journal and trial.ok and trial.fingerprint in fingerprints:
+                self._journal.drop(trial.route)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

@@ -75,7 +75,7 @@ class Final:
     needs_default: bool = False
     """Whether a default that fails here is the end of the sweep."""
     _out: set[str] = field(default_factory=set)
-    _dropped: set[str | None] = field(default_factory=set)
+    dropped: set[str | None] = field(default_factory=set)
     _programs: dict[str, Config] = field(default_factory=dict)
     """For each fingerprint, the route that stands for it: the first to enter."""
 
@@ -83,7 +83,7 @@ class Final:
         """`line_up` is given the trials that may win, best first. None if no route that passed its trial does again."""
         self._out |= {trial.route for trial in self.trials if trial.value is None}
         while passed := [
-            t for t in ranked(self.trials) if t.fingerprint not in self._dropped and t.route not in self._out
+            t for t in ranked(self.trials) if t.fingerprint not in self.dropped and t.route not in self._out
         ]:
             self._programs.clear()
             try:
@@ -130,7 +130,7 @@ class Final:
                     winner = rival
             # Checking comes last, so that it also catches a program that goes wrong only once it has run many times.
             if (verdict := self._step(winner, self.evaluator.check)).passed:
-                return Decision(winner, verdict.loss, lineup, frozenset(self._dropped), times)
+                return Decision(winner, verdict.loss, lineup, frozenset(self.dropped), times)
             if self.needs_default or winner != self.default or len(eligible) == 1:
                 self._drop(winner, verdict.complaint)
             lossy |= {route for route, config in entered.items() if config == winner}
@@ -161,7 +161,7 @@ class Final:
         route = route_text(config)
         self.warn(f"The route '{route}' was left out of the final comparison: {reason}")
         self._out.add(route)
-        self._dropped |= {trial.fingerprint for trial in self.trials if trial.route == route}
+        self.dropped |= {trial.fingerprint for trial in self.trials if trial.route == route}
         raise _Dropped
 
 

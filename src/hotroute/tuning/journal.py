@@ -35,6 +35,8 @@ class Recorded:
     trials: tuple[Trial, ...] = ()
     outdated: tuple[Trial, ...] = ()
     """Those from before."""
+    dropped: frozenset[str] = frozenset()
+    """The routes of `trials` that passed, and then failed in a final."""
 
 
 class Journal:
@@ -65,6 +67,9 @@ class Journal:
     def append(self, trial: Trial) -> None:
         """Returns once the trial is on disk."""
         self._write(_line({"kind": "trial", **trial.to_json()}))
+
+    def drop(self, route: str) -> None:
+        self._write(_line({"kind": "dropped", "route": route}))
 
     def _resume(self, fingerprints: dict[str, Any]) -> Recorded:
         if not Path(self._path).is_file():
@@ -155,6 +160,7 @@ def _parse(path: str | os.PathLike[str], content: bytes) -> Recorded:
     if not _OPENING.startswith(content[: len(_OPENING)]) and not (lines and _MARK in _record(lines[0][1])):
         raise Error(f"{path} is not a hotroute journal; name another file")
     fingerprints, gate, trials, outdated = {}, GATE_VERSION, list[Trial](), list[Trial]()
+    dropped: set[str] = set()
     for number, line in lines:
         record = _record(line)
         try:
@@ -162,12 +168,14 @@ def _parse(path: str | os.PathLike[str], content: bytes) -> Recorded:
                 raise Error(f"The journal {path} has format {record[_MARK]!r}, not {_FORMAT}; upgrade hotroute")
             if first or record["kind"] == "restart":
                 fingerprints, gate = dict(record["fingerprints"]), int(record.get("gate", 1))
-                trials, outdated = [], outdated + trials
+                trials, outdated, dropped = [], outdated + trials, set()
             elif record["kind"] == "trial":
                 trials.append(_trial(record))
+            elif record["kind"] == "dropped":
+                dropped.add(record["route"])
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise Error(f"Line {number} of the journal {path} is damaged; delete that line, or name another") from error
-    return Recorded(fingerprints, gate, tuple(trials), tuple(outdated))
+    return Recorded(fingerprints, gate, tuple(trials), tuple(outdated), frozenset(dropped))
 
 
 def _trial(record: Mapping[str, Any]) -> Trial:

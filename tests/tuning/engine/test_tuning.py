@@ -9,7 +9,7 @@ from hotroute.core.engine import REFINING, FinishEarly
 from hotroute.core.errors import Error
 from hotroute.tuning.engine.summary import facts, frontier, headline
 from hotroute.tuning.events import Progressed, Started, TrialFinished, TrialStarted, Warned
-from hotroute.tuning.journal import read_trials
+from hotroute.tuning.journal import read_journal, read_trials
 from hotroute.tuning.trial import NothingPassed
 from tests.tuning.engine.fakes import World, tune
 
@@ -339,9 +339,9 @@ def test_a_refused_build_keeps_the_worker_and_a_device_fault_replaces_it():
         assert world.workers == workers
 
 
-def test_an_engine_that_goes_wrong_after_many_runs_is_caught_in_the_final():
-    result = tune(World(SPEEDS), space="-b=[1|2] -fault=[none|late]", search="fast")
-    assert result.trials[1].ok
+def test_an_engine_that_goes_wrong_after_many_runs_is_caught_in_the_final(tmp_path):
+    result = tune(World(SPEEDS), space="-b=[1|2] -fault=[none|late]", search="fast", journal=tmp_path / "j")
+    assert result.trials[1].ok and read_journal(tmp_path / "j").dropped == {result.trials[1].route}
     assert result.route == "-b=2 -fault=none"
     assert "-fault=late" in result.warnings[0]
 

@@ -83,11 +83,12 @@ class _ChannelStatistics(ChannelMoments):
             return None
         if len(self._distinct) < FEWEST_ROWS:  # They would be the samples themselves, so all channels count as alike.
             size = np.sqrt(np.mean(np.square(np.hypot(self.mean, self.deviation))))
-            alike = np.outer([0, size, self._low.min(), self._high.max()], np.ones_like(self.mean))
-            found = Channels.of(*alike, of_image=self._axis == 1, loadings=None)
+            mean, deviation, low, high = np.outer([0, size, self._low.min(), self._high.max()], np.ones(len(self.mean)))
+            loadings = None
         else:
+            mean, deviation, low, high = self.mean, self.deviation, self._low, self._high
             loadings = self._common.loadings()
-            found = Channels.of(self.mean, self.deviation, self._low, self._high, self._axis == 1, loadings)
+        found = Channels.of(mean, deviation, low, high, self._axis == 1, loadings)
         return found if np.isfinite(found.table).all() else None
 
 

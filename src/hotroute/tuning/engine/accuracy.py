@@ -81,27 +81,27 @@ class RouteGate:
         verdict = gate.judge([self._padded(output, on_samples)])
         if verdict.loss is None:
             return Verdict(None, complaint=f"on {probe.description}, {verdict.complaint.removesuffix(' (sample 0)')}")
-        if probe.quiet:
-            losses = {name: loss / self._shrinkage(probe, name) for name, loss in verdict.losses.items()}
-            verdict = Verdict(max(losses.values()), losses)
+        losses = {name: loss / self._shrinkage(probe, name) for name, loss in verdict.losses.items()}
+        loss = losses[worst := max(losses, key=losses.__getitem__)]
         own, slack = self._relative is self.gate, _AMPLIFIED_SLACK if probe.amplified else 1
         limit = slack * self._relative.threshold
-        if verdict.loss >= limit and not own:
+        if loss >= limit and not own:
             limit = max(limit, slack * _OVER_SAMPLES * (self._relative.judge(on_samples).loss or 0))
-        if verdict.loss < limit:
+        if loss < limit:
             return None
-        worst = max(verdict.losses, key=verdict.losses.__getitem__)
         complaint = (
-            f"on {probe.description}, the relative loss of output {worst!r} is {verdict.loss:.3g}, "
+            f"on {probe.description}, the relative loss of output {worst!r} is {loss:.3g}, "
             f"and must be below {limit:.3g}"
         )
-        return Verdict(verdict.loss, verdict.losses, complaint) if own else Verdict(None, complaint=complaint)
+        return Verdict(loss, losses, complaint) if own else Verdict(None, complaint=complaint)
 
     def _gate_of(self, probe: Probe) -> Gate:
         return Gate([self._padded(probe.reference, self._relative.references)])
 
     def _shrinkage(self, probe: Probe, name: str) -> float:
         """An output that shrinks with the inputs may keep the error that it has on the samples."""
+        if not probe.quiet:
+            return 1.0
         usual = max(_variance(feed[name]) for feed in self._relative.references if name in feed)
         own = _variance(probe.reference[name])
         return usual / own if usual > own > 0 else 1.0

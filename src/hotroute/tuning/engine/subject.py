@@ -142,7 +142,9 @@ class EngineSubject:
             until = deadline - self._loading_seconds - engines.check_seconds
             trials, default = self._trials_on(engines), self._routes.default
             final = Final(trials, driver.trials, default, until, driver.progress, driver.warn, _FINAL_SECONDS)
-            if decision := final.decide(partial(self._line_up, engines)):
+            decision = final.decide(partial(self._line_up, engines))
+            driver.drop(final.dropped)
+            if decision:
                 engines.save(route := route_text(decision.winner), self._gate.gate, self._plan)
                 self._relay_warnings(engines)
                 for name, reason in engines.held[route].details["overrides"].items():
