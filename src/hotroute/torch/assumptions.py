@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+
+Place: TypeAlias = tuple[int, int]
+"""An input's number and one of its axes."""
+Expression: TypeAlias = Any
+"""Of SymPy, in which PyTorch traces sizes."""
 
 _SHAPES_KEPT = 1024
 
@@ -24,17 +29,28 @@ class Assumptions:
             if isinstance(size, torch.SymInt)
         }
         self._places = list(sizes)
+        self._sizes = [size.expr for size in sizes.values()]
         self._symbols = [size._expr for size in sizes.values()]  # Its `expr` follows substitutions, and guards do not.
-        guards = {guard.expr for size in sizes.values() for guard in size.shape_env.guards}
+        guards = dict.fromkeys(guard.expr for size in sizes.values() for guard in size.shape_env.guards)
         self._guards = [guard for guard in guards if guard.free_symbols <= set(self._symbols)]
         self._hold = lru_cache(_SHAPES_KEPT)(self._evaluate)
 
     def hold(self, inputs: Sequence[torch.Tensor]) -> bool:
         return not self._guards or self._hold(tuple(inputs[number].shape[axis] for number, axis in self._places))
 
+    def in_terms_of(self, symbols: Mapping[Place, Expression]) -> tuple[list[Expression], dict[Place, Expression]]:
+        """The guards, and each dynamic size as it follows from those that are free."""
+        names = {old: symbols[place] for old, place in zip(self._symbols, self._places, strict=True)}
+        sizes = {place: size.xreplace(names) for place, size in zip(self._places, self._sizes, strict=True)}
+        return [guard.xreplace(names) for guard in self._guards], sizes
+
     def _evaluate(self, sizes: tuple[int, ...]) -> bool:
-        values: dict[Any, int] = dict(zip(self._symbols, sizes, strict=True))
-        try:
-            return all(guard.xreplace(values) for guard in self._guards)
-        except ZeroDivisionError:  # One guard may divide by what another keeps from being zero.
-            return False
+        values = dict(zip(self._symbols, sizes, strict=True))
+        return all(holds(guard, values) for guard in self._guards)
+
+
+def holds(guard: Expression, values: Mapping[Expression, int]) -> bool:
+    try:
+        return bool(guard.xreplace(values))
+    except ZeroDivisionError:  # One guard may divide by what another keeps from being zero.
+        return False

@@ -40,7 +40,7 @@ def backend(
 
     Args:
         options: `device`, `precision`, `route` and `strict`, as for `hotroute.build`. With `frozen`, you promise that
-            no weight changes, and calls do not check.
+            no weight changes, and calls neither check that nor wait for the GPU.
     """
     if mode is not None:
         raise Error(f"The hotroute backend has no mode {mode!r}; give options={{'route': ...}}")

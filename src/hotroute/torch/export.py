@@ -14,6 +14,7 @@ import torch
 from hotroute.core.errors import Error, Unsupported
 from hotroute.torch.assumptions import Assumptions
 from hotroute.torch.export_checks import check_export
+from hotroute.torch.refusals import add_refusals
 
 
 def require_exporter() -> None:
@@ -36,37 +37,44 @@ def export(
     from hotroute.torch.simplify import simplify  # These two need onnxscript.
     from hotroute.torch.translations import translations
 
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic)
-    # The exporter would take one tensor that is passed twice for one input.
-    examples = tuple(tensor.detach().clone() for tensor in inputs)
-    try:
-        with torch.no_grad(), _quietly():
-            traced = torch.export.export(module, examples, dynamic_shapes=(shapes,) if inputs else None, strict=False)
-            program = torch.onnx.export(
-                traced,
-                input_names=input_names(len(inputs)),
-                dynamo=True,
-                custom_translation_table=translations(device),
-                optimize=False,
-                verbose=False,
-            )
-            simplify(program.model, device)
-    except Exception as error:  # Its exceptions have no other base in common.
-        raise Unsupported(f"PyTorch cannot export it to ONNX: {_root_cause(error)}") from error
+    traced = trace(module, inputs, dynamic)
+    add_refusals(traced)
+    with _exporting():
+        program = torch.onnx.export(
+            traced,
+            input_names=input_names(len(inputs)),
+            dynamo=True,
+            custom_translation_table=translations(device),
+            optimize=False,
+            verbose=False,
+        )
+        simplify(program.model, device)
     check_export(traced, program)
     program.save(path := Path(folder, "model.onnx"), external_data=True)
     return path, Assumptions(traced)
 
 
+def trace(
+    module: torch.nn.Module, inputs: Sequence[torch.Tensor], dynamic: Sequence[Collection[int]]
+) -> torch.export.ExportedProgram:
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic)
+    # The exporter would take one tensor that is passed twice for one input.
+    examples = tuple(tensor.detach().clone() for tensor in inputs)
+    with _exporting():
+        return torch.export.export(module, examples, dynamic_shapes=(shapes,) if inputs else None, strict=False)
+
+
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _exporting() -> Iterator[None]:
     """The exporter warns of absent libraries and of its own deprecations, which our caller cannot act on."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             yield
+    except Exception as error:  # Its exceptions have no other base in common.
+        raise Unsupported(f"PyTorch cannot export it to ONNX: {_root_cause(error)}") from error
     finally:
         logger.setLevel(level)
 

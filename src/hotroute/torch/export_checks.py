@@ -39,10 +39,15 @@ def check_export(traced: torch.export.ExportedProgram, program: torch.onnx.ONNXP
                 _check_operator(node)
 
 
-def _check_operator(node: torch.fx.Node) -> None:
+def read_call(node: torch.fx.Node) -> tuple[str, dict[str, Any]]:
+    """An ATen operator's name, and all its arguments by theirs."""
     schema = node.target._schema
-    name, given = schema.name.removeprefix("aten::"), {each.name: each.default_value for each in schema.arguments}
-    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    defaults = {each.name: each.default_value for each in schema.arguments}
+    return schema.name.removeprefix("aten::"), defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
+def _check_operator(node: torch.fx.Node) -> None:
+    name, given = read_call(node)
     if name.startswith("as_strided"):
         raise Unsupported("it calls as_strided, whose result depends on how a tensor lies in memory")
     if name == "instance_norm" and given["use_input_stats"] and given["running_mean"] is not None:
@@ -51,6 +56,8 @@ def _check_operator(node: torch.fx.Node) -> None:
         raise Unsupported(f"the export to ONNX would ignore the {_IGNORED[name]} of {name}")
     if name.startswith("scatter_reduce") and given["reduce"] == "mean":
         raise Unsupported("ONNX has no scatter_reduce that takes the mean")
+    if name.startswith("multilabel_margin_loss"):
+        raise Unsupported("the export to ONNX would misread the negative labels of multilabel_margin_loss")
     if name == "logdet":
         raise Unsupported("the export to ONNX would form the determinant of logdet, which overflows")
     if rounded := _rounded_float64(node, name, given):

@@ -19,7 +19,7 @@ class BackendOptions:
     route: str = ""
     strict: bool = False
     frozen: bool = False
-    """The user's promise that no weight changes."""
+    """The user's promise that no weight changes. Calls then do not wait for the GPU."""
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> BackendOptions:

@@ -40,7 +40,7 @@ class TensorRunner:
         if list(self._outputs.values()) != [str(x.dtype) for x in self._results]:
             raise Unsupported("its ONNX form has other result types, as it may under autocast")
         self._context, self._lock = engine.context(), threading.Lock()
-        self._has_run = False
+        self._frozen, self._has_run = options.frozen, False
 
     def admits(self, arguments: Sequence[Any]) -> bool:
         return self.covers(arguments) and self._assumptions.hold([arguments[i] for i in self._inputs.values()])
@@ -57,18 +57,23 @@ class TensorRunner:
         with self._lock:
             for name, tensor in tensors.items():
                 self._context.bind(name, _DeviceView(tensor) if tensor.is_cuda else as_array(tensor))
-            self._context.enqueue(torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
-            if device.type != "cuda" or not self._has_run:
-                self._context.check()
-            self._has_run = True
+            self._run(device)
         return [_in_layout(output, order) for output, order in zip(outputs, self._orders, strict=True)]
 
     def check_earlier_calls(self) -> None:
-        """Only the first call waits for the GPU, so a fault of any other surfaces later, as CUDA's own errors do."""
+        """A frozen or captured call does not wait for the GPU, so its fault surfaces later, as CUDA's own errors do."""
         try:
             self._context.check(wait=False)
         except Error as fault:
             raise Error(f"An earlier call of this graph gave wrong results: {fault}") from fault
+
+    def _run(self, device: Any) -> None:
+        on_gpu = device.type == "cuda"
+        stream, capturing = _current_stream(device) if on_gpu else (0, False)
+        self._context.enqueue(stream)
+        if not (on_gpu and self._has_run and (self._frozen or capturing)):
+            self._context.check()
+        self._has_run = True
 
     def _choose_ranges(
         self, model: onnx.ModelProto, captured: Captured, arguments: Sequence[Any], device: str
@@ -89,6 +94,12 @@ class TensorRunner:
             return [self._ranges.get((i, axis), (size, size, size)) for axis, size in enumerate(arguments[i].shape)]
 
         return {name: list(zip(*ranges(i), strict=True)) for name, i in self._inputs.items() if arguments[i].ndim}
+
+
+def _current_stream(device: Any) -> tuple[int, bool]:
+    """Its handle, and whether it is being captured."""
+    with torch.cuda.device(device):
+        return torch.cuda.current_stream(device).cuda_stream, torch.cuda.is_current_stream_capturing()
 
 
 def _in_layout(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:

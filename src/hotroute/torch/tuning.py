@@ -19,8 +19,10 @@ from hotroute.cpu.measurements import Measured
 from hotroute.model import Model
 from hotroute.runtime.deferred import plan_of
 from hotroute.torch.compiled import backend
+from hotroute.torch.domain import Domain
 from hotroute.torch.export import export, input_names, require_exporter
 from hotroute.torch.options import BackendOptions
+from hotroute.torch.size_guards import write_guards
 from hotroute.torch.tensors import as_array
 from hotroute.tuning.engine.result import TuneResult
 from hotroute.tuning.engine.tune import tune as tune_model
@@ -59,7 +61,9 @@ def tune(
     example = max(samples, key=lambda s: sum(x.shape[a] > 1 for x, axes in zip(s, dynamic, strict=True) for a in axes))
     with scratch_folder() as folder:
         try:
-            path, _ = export(flat, example, dynamic, device, folder)
+            path, assumptions = export(flat, example, dynamic, device, folder)
+            domain = Domain(flat, path, example, dynamic, settings.get("metric"), settings.get("threshold"))
+            write_guards(path, domain.conditions(assumptions, samples), domain.symbols)
         except Unsupported as reason:
             raise Error(f"Cannot tune {type(module).__name__}: {reason}") from reason
         outputs = [output.name for output in onnx.load(path, load_external_data=False).graph.output]

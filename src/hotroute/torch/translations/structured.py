@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxscript.function_libs.torch_lib.ops import core, nn, special
 
+from hotroute.torch import refusals
 from hotroute.torch.translations.table import BOOL, INT64, Table, Value, any_of, cast, constant, op
 
 TABLE = Table()
@@ -102,6 +103,16 @@ def scatter_reduce(x: Value, dim: int, index: Value, source: Value, reduce: str,
         start = op.Expand(constant(-math.inf if reduce == "amax" else math.inf, x.dtype), op.Shape(index))
         x, include_self = _described(op.ScatterElements(x, index, start, axis=dim), x), True
     return core.aten_scatter_reduce(x, dim, index, source, reduce, include_self)
+
+
+def provided(x: Value, condition: Value, claim: str) -> Value:
+    """Multiplies by a one that is read from a table, or from past its end. An engine's error names that node."""
+    one = op.Gather(op.Constant(value_ints=[1, 0]), op.Where(condition, constant(0, INT64), constant(2, INT64)))
+    one.producer().name = f"assert: {claim}"
+    return (op.And if x.dtype == BOOL else op.Mul)(x, op.Cast(one, to=x.dtype))
+
+
+TABLE[refusals.PROVIDED] = provided
 
 
 def _described(value: Value, like: Value) -> Value:
