@@ -98,7 +98,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_an_engine_refuses_what_pytorch_does(name, device):
     function, taken, refused = CASES[name]
-    strict = (name, device) not in {("embedding_bag", "sim"), ("offsets", "sim")}  # Its loop runs on the CPU.
+    # A bag's loop has no GPU kernel, and PyTorch 2.11 keeps quantile out of the graph.
+    strict = (name, device) not in {("embedding_bag", "sim"), ("offsets", "sim")} and name != "quantile"
     fast = torch.compile(function, backend=backend, options={"device": device, "strict": strict})
     for x in map(torch.tensor, taken):
         assert_close(fast(x), function(x))

@@ -69,6 +69,11 @@ def test_a_branch_that_only_a_size_of_one_reaches():
     assert set(answered(module, [(2, 4), (3, 5)], shapes, "cpu")) == set(shapes) - {(1, 17)}
 
 
+def test_a_branch_that_recurs_at_every_sixteenth_size():
+    module = Function(lambda x: x * 2 if x.shape[0] - x.shape[0] // 16 * 16 == 5 else x + 1)
+    assert answered(module, [(4, 4), (8, 4)], [(n, 4) for n in (4, 5, 21, 100, 101)], "cpu") == [(4, 4), (100, 4)]
+
+
 @both_devices
 def test_the_sizes_at_which_only_a_layout_changes_are_all_taken(device):
     linear, mask = nn.Linear(8, 8).requires_grad_(False), torch.ones(12, 12).tril()

@@ -25,7 +25,8 @@ from hotroute.torch.tensors import as_array
 Sizes: TypeAlias = tuple[int, ...]
 """Of every dynamic axis."""
 
-_SMALL, _HUGE = 64, 1 << 20
+_SMALL, _HUGE = 64, 1 << 14
+"""Every size up to the first may be tried, and single ones below the second."""
 
 
 class Domain:
@@ -147,10 +148,11 @@ class Domain:
 
 def _few_breaches(guard: Expression, values: Mapping[Expression, int]) -> dict[tuple[Expression, ...], list[int]]:
     """The sizes that break it as one axis moves from `values`, or else as all do. Nothing, if they are not few."""
-    if guard.func is sympy.Eq or "Mod" in str(guard):
-        return {}
     symbols = sorted(guard.free_symbols, key=str)
-    marks = {*map(int, values.values()), *(abs(int(number)) for number in guard.atoms(sympy.Integer)), _HUGE}
+    may_recur = "Mod" in str(guard) or any(guard.count(x) > 1 for x in symbols)
+    if may_recur or guard.func is sympy.Eq:
+        return {}
+    marks = {*map(int, values.values()), *(abs(int(number)) for number in guard.atoms(sympy.Integer)), _HUGE**4}
     candidates = {*range(_SMALL + 2), *(mark + step for mark in marks for step in range(3))}
     candidates = {0} if any(guard == sympy.Ne(x, 0) for x in symbols) else candidates - {0}
 
@@ -160,4 +162,5 @@ def _few_breaches(guard: Expression, values: Mapping[Expression, int]) -> dict[t
     lines: dict[tuple[Expression, ...], list[int]] = {(x,): found for x in symbols if (found := breaches((x,)))}
     if not lines and (found := breaches(tuple(symbols))):
         lines = {tuple(symbols): found}
-    return {} if any(n > _SMALL and n + 1 in found for found in lines.values() for n in found) else lines
+    many = any(n >= _HUGE or (n > _SMALL and n + 1 in found) for found in lines.values() for n in found)
+    return {} if many else lines

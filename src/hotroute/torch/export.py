@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import operator
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -70,8 +72,10 @@ def _exporting() -> Iterator[None]:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
+    # PyTorch 2.11's gives the same numbers, but ties every pool to the parity of the example's size.
+    floor_division = patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), floor_division:
             yield
     except Exception as error:  # Its exceptions have no other base in common.
         raise Unsupported(f"PyTorch cannot export it to ONNX: {_root_cause(error)}") from error
