@@ -33,6 +33,17 @@ def test_a_computed_index_out_of_range_raises_and_names_the_node(name, device_na
     assert_close(engine.run(feed), case.expected(feed), 1e-5)
 
 
+@pytest.mark.parametrize("table", [TABLE[:1], np.ones((5, 4), np.float32)], ids=["one row", "uniform"])
+@pytest.mark.parametrize("rest", ["y = Identity(r)", "y = MatMul(r, square)"])
+def test_so_does_one_into_a_table_whose_rows_are_alike(table, rest, device_name):
+    body = f"j = Abs(i) [look] r = Gather(table, j) {rest}"
+    case = Case(f"(int64[3] i) => (float[3, 4] y) {{ {body} }}", {"table": table, "square": dense(4, 4)}, [])
+    engine = hotroute.build(case.model, device_name, strict=True)
+    with pytest.raises(hotroute.Error, match="index is out of range in node 'look'"):
+        engine.run({"i": ints(0, 5, 0)})
+    assert_close(engine.run(feed := {"i": ints(0, 0, 0)}), case.expected(feed), 1e-5)
+
+
 def test_padding_is_not_taken_for_an_index(device_name):
     """The lanes past a tile's edge, and those that a Pad fills, would compute the index -100."""
     body = "j = Sub(i, hundred) r = Gather(table, j) y = Pad(r, pads)"

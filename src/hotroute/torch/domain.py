@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-import sympy  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import sympy
 import torch
 
 from hotroute.api import build

@@ -371,10 +371,10 @@ class _Lowering:
                 return self._part(node, index, when)
             case ir.Gather():
                 data, *given = node.args
-                found = iter(self._value(arg, index, when) for arg in given)
+                found = iter(indices := [self._value(arg, index, when) for arg in given])
                 places = zip(node.index, data.shape, strict=True)
                 where = (scalar.Lookup(next(found), n).dim if i is None else substitute(i, here) for i, n in places)
-                return self._value(data, tuple(where), when)
+                return scalar.with_checks_of(indices, self._value(data, tuple(where), when))
             case ir.Matmul() if node is not self.cluster.anchor:
                 return self._inner_product(node, index)
             case ir.Reduce():

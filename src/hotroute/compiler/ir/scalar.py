@@ -188,6 +188,15 @@ def without_checks(expr: Expr) -> Expr:
     return without_checks(expr.args[0]) if isinstance(expr, Apply) and expr.op in CHECKS else expr
 
 
+def with_checks_of(indices: Iterable[Expr], value: Expr) -> Expr:
+    """`value`, made to depend on each index that is checked. A table whose rows are all alike is read without it."""
+    used = set(walk([value]))
+    for index in indices:
+        if isinstance(index, Apply) and index.op == "check_index" and index not in used:
+            value = Apply(value.dtype, (Apply(BOOL, (index, index), "eq"), value, value), "where")
+    return value
+
+
 def conditions(values: Iterable[Size]) -> Conditions:
     """`values` in a canonical order, without those that always hold."""
     return tuple(sorted({value for value in values if not always_le(0, value)}, key=repr))
