@@ -207,6 +207,14 @@ def test_an_extreme_of_nan_is_nan(operator, reduce, dtype, opset):
         assert_gives(proto, {"x": x}, reduce(x, tuple(axes) or None, keepdims=bool(keep)))
 
 
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("operator", ["ReduceMax", "ReduceMin"])
+def test_a_float16_extreme_equals_an_element(operator, opset):
+    feed = {"x": normal(50, 16).astype(np.float16)}
+    body = f"p = Mul(x, k)  m = {operator}<axes=[0]>(p)  e = Equal(p, m)  i = Cast<to=6>(e)  y = ReduceMax<axes=[0]>(i)"
+    assert_gives(graph(body, opset, feed, k=np.float16(1.37)), feed, np.ones((1, 16), np.int32))
+
+
 def mean(values):
     return abs(sum(values)) // len(values) * (-1 if sum(values) < 0 else 1)
 
@@ -246,6 +254,12 @@ def test_int64_reductions_take_their_axes_at_run_time(axes, x, operator, reduce)
     assert_gives(proto, feed, reduce(x, tuple(axes), keepdims=True))
 
 
+def test_an_int64_mean_rounds_towards_zero():
+    feed = {"x": np.int64([[2**62, -1], [-(2**62), 1], [BIG, -BIG - 1], [-3, -4]])}
+    proto = graph("y = ReduceMean<axes=[1], keepdims=0>(x)", 13, feed)
+    assert_gives(proto, feed, np.int64([2**61 - 1, 1 - 2**61, 0, -3]))
+
+
 @pytest.mark.parametrize("equation", ["ij->i", "ij->", "ii", "ij,jk->k", "ij,jk->ij", "...j->..."])
 def test_int64_einsum_is_exact(equation):
     feed = dict(zip("xz"[: equation.count(",") + 1], np.int64([[[BIG, 2], [4, 6]], [[BIG, 2], [1, 1]]]), strict=False))
@@ -261,6 +275,7 @@ def test_int64_einsum_is_exact(equation):
         ([3, -7, BIG, 0, -2, -1], np.int64([39, 21, 1, 0, 63, BIG]), [3**39, -(7**21), BIG, 1, -(2**63), -1]),
         ([2, 1, -1], np.int32([-1, -3, -3]), [0, 1, -1]),
         ([3, 9], np.float32([39, 0.5]), [3**39, 3]),
+        ([2**20 + 1, -5], np.float32([[3]]), [[(2**20 + 1) ** 3, -125]]),
         ([2**30 + 1, 5], np.array(2), [(2**30 + 1) ** 2, 25]),
     ],
 )
@@ -321,6 +336,7 @@ def test_what_resembles_a_softmax_spreads_a_nan(axis):
         "b = Less(x, zero)  i = Cast<to=7>(b)  y = ReduceSum(i)",
         "p = Pow(x, zero)  y = ReduceMean(p)",
         SOFTMAX.format(1),
+        "m = ReduceMax<axes=[-1]>(x)  d = Sub(x, m)  y = Softmax<axis=-1>(d)",
     ],
 )
 def test_ordinary_nodes_stay_as_they_are(body):

@@ -4,7 +4,7 @@ import re
 
 import onnx
 
-from hotroute.core.tensors import is_float
+from hotroute.core.tensors import FLOAT16, is_float
 from hotroute.model.ort.departures.scope import Scope
 from hotroute.model.ort.departures.writer import Writer
 
@@ -14,17 +14,20 @@ _OWN_NAME = re.compile(r"(^|/)hotroute[./]")
 
 def keeping_nan(w: Writer) -> str | None:
     """`ReduceL1` is NaN just where the result should be. It is slow, so it runs only if the whole sum is NaN."""
-    x, is_max = w.input(0), w.node.op_type == "ReduceMax"
+    x = w.input(0)
     if _OWN_NAME.search(w.node.output[0]) or _only_shifts_a_softmax(w.node, w.scope) or not is_float(w.dtype()):
         return None
     if (source := w.scope.producer(x)) and source.op_type == "DequantizeLinear":
         return None
 
     def exact() -> str:
-        bound = w("Abs", w.again(operator="ReduceL1"))
-        return w("Min", w.again(), bound) if is_max else w("Max", w.again(), w("Neg", bound))
+        positive = w("Add", w("Abs", w.again(operator="ReduceL1")), w.constant(1, w.dtype()))
+        return w("Sub", w.again(), w("Div", w.constant(0, w.dtype()), positive))
 
-    return exact() if w.opset < 9 else w.choose(w("IsNaN", w("ReduceSum", x, keepdims=0)), exact, w.again)
+    # ONNX Runtime carries float16 in float32 but rounds it at an `If`, after which a peak would equal no element.
+    if w.opset < 9 or w.dtype() == FLOAT16:
+        return exact()
+    return w.choose(w("IsNaN", w("ReduceSum", x, keepdims=0)), exact, w.again)
 
 
 def _only_shifts_a_softmax(peak: onnx.NodeProto, scope: Scope) -> bool:
@@ -45,9 +48,13 @@ def _only_shifts_a_softmax(peak: onnx.NodeProto, scope: Scope) -> bool:
         return given.tolist() if given is not None and given.size else None
 
     shift = readers(peak, "Sub")
-    exp = shift and readers(shift[0], "Exp")
+    if not shift or shift[0].input[0] != peak.input[0] or axes(peak) is None:
+        return False
+    if softmax := readers(shift[0], "Softmax") or readers(shift[0], "LogSoftmax"):
+        given = (attribute.i for attribute in softmax[0].attribute if attribute.name == "axis")
+        return axes(peak) == [next(given, -1 if scope.opset >= 13 else 1)]
+    exp = readers(shift[0], "Exp")
     if not (users := exp and readers(exp[0], "Div", "ReduceSum")):
         return False
     quotient, total = users
-    is_wired = shift[0].input[0] == peak.input[0] and readers(total, "Div") == [quotient]
-    return is_wired and axes(peak) is not None and axes(peak) == axes(total)
+    return readers(total, "Div") == [quotient] and axes(peak) == axes(total)

@@ -16,11 +16,16 @@ _NARROW = (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.IN
 
 
 def total(w: Writer) -> str | None:
-    """Sums the digits apart. A mean is their long division, so that it holds where the sum would overflow."""
     x, operator = w.input(0), w.node.op_type
     if w.dtype() != np.int64 or (operator != "ReduceSumSquare" and _is_small(x, w.scope, _NARROW)):
         return None
-    base, zero = w.constant(_LIMB), w.constant(0)
+    is_large = _is_large(w, x, "ReduceSumSquare" if operator == "ReduceSumSquare" else "ReduceL1")
+    return w.choose(is_large, lambda: _by_digits(w), w.again)
+
+
+def _by_digits(w: Writer) -> str:
+    """A mean is the long division of the digits' sums, so that it holds where the whole sum would overflow."""
+    x, operator, base, zero = w.input(0), w.node.op_type, w.constant(_LIMB), w.constant(0)
     low = w("Abs", x) if operator == "ReduceL1" else w("Mul", x, x) if operator == "ReduceSumSquare" else x
     middle = w("Div", low, base)
     high = w("Div", middle, base)
@@ -47,7 +52,7 @@ def total(w: Writer) -> str | None:
 
 
 def product(w: Writer) -> str | None:
-    """Multiplies one element at a time, but only in a run whose result is too large for float64."""
+    """Multiplies one element at a time, but only in a run whose result is large."""
     x = w.input(0)
     if w.dtype() != np.int64 or _is_small(x, w.scope, (TensorProto.BOOL,)):
         return None
@@ -68,8 +73,7 @@ def product(w: Writer) -> str | None:
 
         return w("Reshape", w.by_axis(x, shape, multiply), w("Shape", rounded))
 
-    size = w("ReduceL1", w.reshape(w.cast(rounded, np.float32), -1))
-    return w.choose(w("Less", w.constant(2**52, np.float32), size), exact, lambda: w("Identity", rounded))
+    return w.choose(_is_large(w, rounded, "ReduceL1"), exact, lambda: w("Identity", rounded))
 
 
 def power(w: Writer) -> str | None:
@@ -77,6 +81,9 @@ def power(w: Writer) -> str | None:
     if w.dtype() != np.int64:
         return None
     x, given = w.input(0), w.input(1)
+    if (known := w.scope.elements(given)) is not None and known.tolist() in ([2], [3]):
+        square = w("Mul", w("Expand", x, w("Shape", given)), x)
+        return square if known[0] == 2 else w("Mul", square, x)
     exponent, one, two = w.cast(given, np.int64), w.constant(1), w.constant(2)
     is_whole = w("Equal", w.cast(exponent, np.float64), w.cast(given, np.float64))
     # Only 0, 1 and -1 have higher powers that fit, and those need only the lowest bit.
@@ -106,6 +113,11 @@ def einsum(w: Writer) -> str | None:
     one = numpy_helper.from_array(np.ones(1, np.int64))
     ones = [w("ConstantOfShape", w("Shape", operand), value=one) for _, operand in lone]
     return w.again(*w.node.input, *ones, equation=",".join([left, *(term for term, _ in lone)]) + f"->{right}")
+
+
+def _is_large(w: Writer, x: str, norm: str) -> str:
+    """With a margin for a float32 sum, which stops growing after 2^24 terms."""
+    return w("Less", w.constant(2**44, np.float32), w(norm, w.reshape(w.cast(x, np.float32), -1)))
 
 
 def _summed(w: Writer, x: str) -> str:

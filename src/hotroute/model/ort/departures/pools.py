@@ -22,7 +22,7 @@ def dilated(w: Writer) -> str | None:
         return None
 
     def front(padding: int) -> int:
-        return (max(padding, 0) + (mode == "SAME_LOWER")) // 2
+        return (max(padding, 0) + int(mode == "SAME_LOWER")) // 2
 
     strides = w.attribute("strides", [1] * len(kernel))
     before, after = [front(reach) for reach in reaches], [reach - front(reach) for reach in reaches]

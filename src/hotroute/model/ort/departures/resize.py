@@ -28,8 +28,8 @@ def _scaled(w: Writer) -> str | None:
         may_keep = (scales >= 1) & (scales < 1.5)  # Other scales keep only an axis of one element.
         if not (may_keep & (scales != 1)).any() or not (is_by_axis or may_keep.all()):
             return None
-    shape = w("Shape", x)
-    old, factors = w.cast(shape, np.float32), _for_all_axes(w, given or w.constant(scales, np.float32), shape, 1)
+    shape, operand = w("Shape", x), given or w.constant(w.attribute("scales"), np.float32)
+    old, factors = w.cast(shape, np.float32), _for_all_axes(w, operand, shape, 1)
     new = w("Floor", w("Mul", old, factors))
 
     def exact() -> str:
