@@ -131,6 +131,13 @@ def test_a_nan_that_the_model_makes_stays_one(first, x):
     assert np.isnan(session.run({"x": np.float32([x, x])})["y"]).all()
 
 
+def test_clip_keeps_an_infinity_that_the_model_makes():
+    body = "c = Less(x, low) v = Where(c, endless, x) y = Clip(v, low)"
+    session = opened(f"(float[2] x) => (float[2] y) {{ {body} }}", low=np.float32(0), endless=np.float32(np.inf))
+    assert session.run_alone({"x": np.float32([1, 2])})["y"].tolist() == [1, 2]
+    assert session.run({"x": np.float32([-1, 2])})["y"].tolist() == [np.inf, 2]
+
+
 @pytest.mark.parametrize(
     "layer",
     [

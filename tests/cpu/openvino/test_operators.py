@@ -139,3 +139,13 @@ def test_a_function_is_judged_by_its_body_with_the_attributes_of_the_call():
 def test_a_function_of_allowed_operators_runs():
     engine, x = hotroute.build(with_function("y = Neg(x)"), "cpu", route="-provider=openvino"), normal(1, 1, 8, 8)
     np.testing.assert_array_equal(engine.run({"x": x})["y"], -x)
+
+
+@needs_openvino
+def test_an_attribute_of_a_function_has_its_default():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18, "own": 1]> g (float[2] x) => (float[2] y) { y = own.Leak(x) }
+        <domain: "own", opset_import: ["": 18]>
+        Leak<k: float = 0.5>(x) => (y) { y = LeakyRelu<alpha: float = @k>(x) }""")
+    session = OpenVinoSession(Model.open(proto), 1, bf16=False)
+    assert session.run_alone({"x": np.float32([-1, 2])})["y"].tolist() == [-0.5, 2]

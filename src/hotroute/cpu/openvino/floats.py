@@ -22,6 +22,7 @@ Hazard: TypeAlias = tuple[str, Callable[..., Any], tuple[str, ...]]
 
 LARGE = 2.0**40
 """A product of three such values is still finite."""
+_CLIPPED_INFINITY = float(np.finfo(np.float32).max)
 _COPIES = MOVES | {"Cast", "Neg", "Pad", "Trilu", "Where"}
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "Shape")
 _DOMAIN, OVERFLOW = "has an operand outside its domain", "has an operand that may lead to an overflow"
@@ -69,7 +70,7 @@ class FloatHazards:
             self._not_finite.update(node.proto.output)
         elif node.op in ("Clip", "Max", "Min", "MaxPool"):  # An infinite bound, or padding, is usually not chosen.
             yield _NOT_FINITE, lambda *xs: not any(np.isnan(x).any() for x in xs), tuple(operands)
-            yield _NOT_FINITE, _is_finite, (node.proto.output[0],)
+            yield _NOT_FINITE, lambda y: largest(y) < _CLIPPED_INFINITY, (node.proto.output[0],)
         elif is_row_softmax(node) or (len(operands) == 1 and self._masks_a_softmax(node)):
             yield _NOT_FINITE, _has_finite_peaks, tuple(operands)
         else:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import TensorProto, helper
 
 from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import Array
 from hotroute.model import Model
+from hotroute.model.ort.inlining import inlined
 from hotroute.model.weights import to_array
 from hotroute.model.wiring import domain_of, live_nodes
 
@@ -72,10 +72,8 @@ class TypedGraph:
     """It has its own copy of the model's graph, and only the nodes that an output depends on."""
 
     def __init__(self, model: Model) -> None:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(model.proto)
+        proto = inlined(model.proto)
         try:
-            proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
             self.types = _types(proto)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError) as error:
             raise Refused(f"ONNX cannot infer the model's types ({' '.join(str(error).split())})") from error
