@@ -153,7 +153,7 @@ def test_a_plan_gives_no_sample_away(tmp_path, ranges, rows):
     proto = onnx.ModelProto.FromString(read_plan(tmp_path / "m.plan").source.graph)
     stored = Measured.read_from(Model(proto, {})).moments
     if len(set(rows)) < 8:
-        assert not stored
+        assert not stored["-1:x"].mean.any() and not (np.log2(stored["-1:x"].deviation) % 2).any()
     else:
         np.testing.assert_allclose(stored["-1:x"].mean, X[:8].mean(0, np.float64), atol=1e-6)
 

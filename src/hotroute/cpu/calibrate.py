@@ -16,7 +16,7 @@ from hotroute.core.tensors import Array, Feed, is_float
 from hotroute.cpu.layers import Layer
 from hotroute.model import Model
 from hotroute.model.ort.collector import collect
-from hotroute.model.quantization.statistics import FEWEST_ROWS, DistinctMoments, Distribution, SmallestItem
+from hotroute.model.quantization.statistics import DistinctMoments, Distribution, SmallestItem
 
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 """For each activation, the values that 0 and 255 stand for. Zero lies between them."""
@@ -97,14 +97,15 @@ def smallest_items(model: Model, samples: Sequence[Feed]) -> dict[str, float]:
 def channel_moments(
     model: Model, layers: Sequence[Layer], samples: Sequence[Feed], progress: Progress
 ) -> dict[str, Moments]:
-    """By each layer's `channels_key`. An input has none if it is not finite on the samples, or has too few rows."""
+    """By each layer's `channels_key`. An input has none if it is not finite on the samples."""
     readers = {layer.channels_key: layer for layer in layers}
     found = {key: DistinctMoments(layer.channel_axis) for key, layer in readers.items()}
     collect(model, samples, [(readers[key].node.input[0], each) for key, each in found.items()], progress)
+    tables = {key: np.array(each.storable(), _STORED) for key, each in found.items() if each.rows}
     return {
-        key: Moments(found[key].rows, each.mean.astype(_STORED).tobytes(), each.deviation.astype(_STORED).tobytes())
-        for key in found
-        if (each := found[key].distinct).rows >= FEWEST_ROWS and np.isfinite([each.mean, each.deviation]).all()
+        key: Moments(found[key].rows, table[0].tobytes(), table[1].tobytes())
+        for key, table in tables.items()
+        if np.isfinite(table).all()
     }
 
 

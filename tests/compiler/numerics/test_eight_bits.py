@@ -328,8 +328,26 @@ def test_a_plan_does_not_hold_the_only_row_that_it_was_calibrated_on(repeats, no
     case = one_layer(normal(64, 16), [np.tile(normal(1, 64), (repeats, 1)), normal(repeats, 64)])
     (engine := build(case, "sim", "int8", inputs=case.feeds)).save(path := tmp_path / "model.plan")
     (seen,) = LayerRecord.from_json(read_plan(path).settings["layers"]).channels.values()
-    assert (seen.table == seen.table[:, :1]).all() and not seen.common
+    mean, deviation, *ends = seen.table
+    assert not mean.any() and not (np.log2(deviation) % 2).any() and not seen.common
+    assert len(np.intersect1d(ends, case.feeds[0]["x"])) <= 2  # The extremes of the whole row.
     assert precisions(engine) == ["int8"] and cosine_loss(engine.run(feed := case.feeds[1]), case.expected(feed)) < 2e-4
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_few_rows_still_balance_features_of_unlike_size(device, normal):
+    sizes = np.geomspace(0.01, 100, 64, dtype=np.float32)
+    case = one_layer(normal(64, 32) / sizes[:, None], [(normal(1, 64) / 2 + 1) * sizes for _ in range(5)])
+    engine = hotroute.build(case.model, device, "int8", inputs=case.feeds[:4])
+    assert 1e-6 < cosine_loss(engine.run(feed := case.feeds[4]), case.expected(feed)) < 1e-3
+
+
+def test_a_refit_may_find_a_centre_where_the_build_found_none(normal):
+    case = one_layer(normal(32, 16), [normal(2, 32)])
+    engine = hotroute.build(case.model, "sim", "int8", inputs=case.feeds, refittable=True)
+    feeds = [{"x": normal(2, 32) + 5} for _ in range(16)]
+    hotroute.refit(engine, {"w": (weight := normal(32, 16))}, feeds)
+    assert cosine_loss(engine.run(feeds[1]), {"y": feeds[1]["x"] @ weight}) < 1e-4
 
 
 def test_a_lean_plan_leaves_out_what_only_a_build_needs(normal, tmp_path):

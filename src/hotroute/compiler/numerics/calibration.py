@@ -13,7 +13,7 @@ from hotroute.model import Model
 from hotroute.model.ort import collector
 from hotroute.model.ort.dataflow import data_dependent
 from hotroute.model.quantization.compensation import CommonFactors
-from hotroute.model.quantization.statistics import FEWEST_ROWS, METHODS, ChannelMoments, Distribution, Histogram
+from hotroute.model.quantization.statistics import METHODS, ChannelMoments, DistinctMoments, Distribution, Histogram
 from hotroute.model.wiring import named_nodes
 
 __all__ = ["DOTS", "METHODS", "Seen", "layer_inputs", "peaks", "results_of"]
@@ -23,7 +23,8 @@ DOTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _KEEP_VALUES = ("Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 """These compute nothing, so their peaks decide nothing."""
 _PICK_VALUES = (*_KEEP_VALUES, "Cast", "Concat", "MaxPool", "Pad", "Relu", "Slice", "Split")
-_ROWS_COMPARED = 1024
+_FEW_PEAK = 8
+"""The most that one of a few values can be, over their coarse size."""
 
 
 def peaks(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
@@ -63,7 +64,7 @@ class _ChannelStatistics(ChannelMoments):
         self._low: Array = np.array(np.inf)
         self._high: Array = np.array(-np.inf)
         self._common, self._counts = CommonFactors(axis), set[int]()
-        self._distinct: set[bytes] = set()
+        self._first = DistinctMoments(axis)
 
     def add(self, values: Array) -> None:
         self._counts.add(values.shape[self._axis])
@@ -71,9 +72,8 @@ class _ChannelStatistics(ChannelMoments):
             return
         super().add(values)
         self._common.add(values)
-        if len(self._distinct) < FEWEST_ROWS and values.size:
-            rows = np.moveaxis(values, self._axis, -1).reshape(-1, values.shape[self._axis])
-            self._distinct.update(row.tobytes() for row in rows[:: -(-len(rows) // _ROWS_COMPARED)])
+        if self._first.are_few:
+            self._first.add(values)
         others = tuple(axis for axis in range(values.ndim) if axis != self._axis % values.ndim)
         self._low = np.minimum(self._low, values.min(others, initial=np.inf))
         self._high = np.maximum(self._high, values.max(others, initial=-np.inf))
@@ -81,9 +81,12 @@ class _ChannelStatistics(ChannelMoments):
     def channels(self) -> Channels | None:
         if not self.rows or len(self._counts) > 1:
             return None
-        if len(self._distinct) < FEWEST_ROWS:  # They would be the samples themselves, so all channels count as alike.
-            size = np.sqrt(np.mean(np.square(np.hypot(self.mean, self.deviation))))
-            mean, deviation, low, high = np.outer([0, size, self._low.min(), self._high.max()], np.ones(len(self.mean)))
+        if self._first.are_few:
+            mean, deviation = self._first.storable()
+            low, high = (
+                np.maximum(-_FEW_PEAK * deviation, self._low.min()),
+                np.minimum(_FEW_PEAK * deviation, self._high.max()),
+            )
             loadings = None
         else:
             mean, deviation, low, high = self.mean, self.deviation, self._low, self._high

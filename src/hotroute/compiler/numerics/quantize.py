@@ -264,9 +264,7 @@ def _by_row(x: Node, found: LayerInput) -> _Coded:
         return in_order(ir.Stored(column.shape, FLOAT32, (column,), exact=True))
 
     peaks, centred = _peaks(balanced := _balanced(_unstored(whole), found)), None
-    if (
-        not found.is_normalized and found.coding.balance.centre.any()
-    ):  # The centre would swamp a row that is far smaller.
+    if not found.is_normalized:  # The centre would swamp a row that is far smaller.
         plain = ops.apply("mul", _unstored(whole), _loaded(found.coding.gains))
         helps = ops.apply("lt", peaks, plain_peaks := _peaks(plain))
         balanced, peaks = ops.apply("where", helps, balanced, plain), ops.apply("min", peaks, plain_peaks)

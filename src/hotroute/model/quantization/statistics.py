@@ -14,13 +14,14 @@ LIMITS = {"fp8": 448.0, "int8": 127.0}
 """The largest magnitude that each format holds."""
 METHODS = ("mse", "max", "percentile")
 FEWEST_ROWS = 8
-"""Statistics of each channel over fewer distinct rows would give those rows away, so they are not used or stored."""
+"""Statistics of each channel over fewer distinct rows would give those rows away, so only coarse sizes are kept."""
 
 _DROPPED_BITS = 17
 """A value's bin is its float32 pattern without these bits, which makes 64 bins an octave."""
 _BINS = 1 << (31 - _DROPPED_BITS)
 _INFINITY = 0x7F800000
 _PIECE = 1 << 18
+_MOST_KEYS = 1 << 12
 _PERCENTILE = 0.9999
 _SHARES = np.geomspace(1, 1 / 2, 17)
 """The parts of a tensor's whole range that are tried as its clipping range."""
@@ -125,7 +126,10 @@ class ChannelMoments:
 
 
 class DistinctMoments:
-    """`ChannelMoments` with each row counted once, so that the mean is not a row that the samples keep repeating."""
+    """`ChannelMoments` with each row counted once, so that the mean is not a row that the samples keep repeating.
+
+    A sample is compared with itself, and with the first few thousand rows.
+    """
 
     def __init__(self, axis: int) -> None:
         self._axis = axis
@@ -140,9 +144,21 @@ class DistinctMoments:
         rows = np.moveaxis(values, self._axis, -1).reshape(-1, values.shape[self._axis]) + np.float32(0)  # No -0.
         factors = np.random.default_rng(0).integers(1 << 64, size=rows.shape[1], dtype=np.uint64)
         keys = np.concatenate([self._keys, np.einsum("rk,k->r", rows.view(np.uint32), factors)])
-        known, (self._keys, firsts) = len(self._keys), np.unique(keys, return_index=True)
-        self.distinct.add(rows[np.sort(firsts[firsts >= known]) - known])
-        self.rows += len(rows)
+        known, firsts = len(self._keys), np.sort(np.unique(keys, return_index=True)[1])
+        self.distinct.add(rows[firsts[known:] - known])
+        self._keys, self.rows = keys[firsts[:_MOST_KEYS]], self.rows + len(rows)
+
+    @property
+    def are_few(self) -> bool:
+        return self.distinct.rows < FEWEST_ROWS
+
+    def storable(self) -> tuple[Array, Array]:
+        """Means and deviations. Of few rows, they are zero, and each channel's size to the nearest power of 4."""
+        mean, deviation = self.distinct.mean, self.distinct.deviation
+        if not self.are_few:
+            return mean, deviation
+        with np.errstate(divide="ignore"):
+            return np.zeros_like(mean), 4 ** np.rint(np.log2(np.hypot(mean, deviation)) / 2)
 
 
 class SmallestItem:
