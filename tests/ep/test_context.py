@@ -208,6 +208,31 @@ def test_a_written_model_does_not_replace_its_source(name):
     assert Path(name).read_bytes() == before and not list(Path().glob("*.plan"))
 
 
+@pytest.mark.parametrize("writer", ["engine", "session", "compiler"])
+def test_a_written_model_replaces_only_another(writer):
+    def write(path, model):
+        if writer == "engine":
+            return ep.save_context_model(hotroute.build(model, "cpu"), path)
+        if writer == "compiler":
+            options = session_options(hotroute_device="cpu")
+            return onnxruntime.ModelCompiler(options, model.SerializeToString()).compile_to_file(path)
+        return session(model, "cpu", trt_dump_ep_context_model=1, trt_ep_context_file_path=path)
+
+    others = {"other.onnx": dense(seed=2).SerializeToString(), "notes.txt": b"\xff mine"}
+    for name, content in others.items():
+        Path(name).write_bytes(content)
+    Path("link.onnx").symlink_to("other.onnx")
+    for name in (*others, "link.onnx"):
+        with pytest.raises((hotroute.Error, FAILURE), match="would replace a file that is not an EPContext model"):
+            write(name, dense())
+    assert {name: Path(name).read_bytes() for name in others} == others and not list(Path().glob("*.plan"))
+
+    Path("context.onnx").touch()
+    for model in dense(), dense(seed=1):
+        write("context.onnx", model)
+        assert_matches(session("context.onnx", "cpu"), model, x=normal(3, 32))
+
+
 @pytest.mark.parametrize("name", ["context.onnx", "context_embedded.onnx"])
 def test_a_model_of_the_first_release_still_runs(name, device):
     needs_real_kernels(device)

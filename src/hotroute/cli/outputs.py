@@ -9,8 +9,6 @@ from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
 from hotroute.core.files import require_replaceable
 
-_LARGEST_MODEL = 2**31
-
 
 def plan_path(given: Path | None, model: Path, sources: Iterable[Path | None], resumed: Path | None = None) -> Path:
     """Where the plan goes: by default the working directory, under the model's name.
@@ -49,11 +47,13 @@ def check(path: Path, sources: Iterable[Path | None], flag: str = "-o", is_model
     try:
         if target.exists() and not target.is_file():
             raise Error(f"Cannot write {path}: it is a folder or a device; give {flag} the name of a file")
-        if is_model and target.exists() and target.stat().st_size and not _is_context_model(target):
-            raise Error(f"Writing {path} would replace a file that is not an EPContext model; give {flag} another name")
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}; check that its folder exists and is writable") from error
+    if is_model:
+        from hotroute.ep.context import check_destination
+
+        check_destination(path, f"give {flag} another name")
 
 
 def save(engine: Engine, path: Path, ep_context: Path | None, source: bool) -> None:
@@ -90,20 +90,6 @@ def _has_tried(journal: Path | None, route: str) -> bool:
         return False
     recorded = read_journal(journal)
     return any({*trial.route.split()} == {*route.split()} for trial in (*recorded.trials, *recorded.outdated))
-
-
-def _is_context_model(path: Path) -> bool:
-    import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-
-    from hotroute.ep.context import is_context
-
-    if path.stat().st_size > _LARGEST_MODEL:
-        return False
-    try:
-        return any(map(is_context, onnx.ModelProto.FromString(path.read_bytes()).graph.node))
-    except DecodeError:
-        return False
 
 
 def _same(source: Path, target: Path) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import helper
 
 from hotroute.api import save_stripped
@@ -30,7 +31,8 @@ GPU_PROVIDER_NAME = "HotrouteCudaExecutionProvider"
 _DOMAIN = "com.microsoft"
 _DIGEST = "plan_digest="
 """Starts the `notes` of a node whose plan is a file."""
-_LARGEST_EMBEDDED = 2**31 - 2**20
+_LARGEST_MODEL = 2**31
+_LARGEST_EMBEDDED = _LARGEST_MODEL - 2**20
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def write_model(
     weights_in: str | None = None,
     source: bool = True,
 ) -> None:
-    require_replaceable(path)  # before a plan is written beside it
+    check_destination(path)  # before a plan is written beside it
     described = engine.describe()
     reads, writes = ([tensor["name"] for tensor in described[side]] for side in ("inputs", "outputs"))
     writes = [name for name in writes if name not in reads]
@@ -89,6 +91,18 @@ def write_model(
     graph = helper.make_graph([node], path.stem, inputs, outputs)
     with replace_atomically(path) as file:
         file.write(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+
+
+def check_destination(path: Path, cure: str = "give the output another name") -> None:
+    """An EPContext model replaces only another, or an empty file."""
+    require_replaceable(path, cure=cure)
+    try:
+        if path.exists() and not path.is_file():
+            raise Error(f"Cannot write {path}: it is a folder or a device; give the name of a file")
+        if path.exists() and path.stat().st_size and not _is_context_model(path):
+            raise Error(f"Writing {path} would replace a file that is not an EPContext model; {cure}")
+    except OSError as error:
+        raise Error(f"Cannot tell whether {path} may be replaced: {error.strerror}; {cure}") from error
 
 
 def make_node(
@@ -192,6 +206,15 @@ def find_source(node: onnx.NodeProto, options: ContextOptions, model: Path | Non
     if not path.is_file():
         raise Error(f"Node {node.name!r} needs the weights in {path}; give its folder as trt_onnx_model_folder_path")
     return path
+
+
+def _is_context_model(path: Path) -> bool:
+    if path.stat().st_size > _LARGEST_MODEL:
+        return False
+    try:
+        return any(map(is_context, onnx.ModelProto.FromString(path.read_bytes()).graph.node))
+    except DecodeError:
+        return False
 
 
 def _content_hash(path: Path) -> str:

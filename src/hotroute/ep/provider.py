@@ -120,8 +120,6 @@ class Provider:
             engine = runner.finished_engine()
             if wanted.written_by_us:
                 path = wanted.destination(graph.path)
-                if graph.path:
-                    protect_model(graph.path)
                 make_folder(path.parent, f"Cannot make the folder {path.parent} for the EPContext model")
                 context.write_model(engine, path, wanted.embed, *self._interface, weights_in)
             else:
@@ -194,6 +192,12 @@ class Provider:
         )
         if options.context.written_by_us and not whole:
             raise Error("trt_dump_ep_context_model needs the model to be one partition; use ep.context_enable")
+        wanted = options.context
+        # ModelCompiler replaces any file, its own input too. With no path, it may be writing to memory.
+        if groups and (wanted.written_by_us or (wanted.written_by_ort and wanted.path)):
+            if graph.path:
+                protect_model(graph.path)
+            context.check_destination(wanted.destination(graph.path))
         return groups
 
     def _calibrate(self, graph: OrtGraph, table: Mapping[str, float]) -> None:
