@@ -40,6 +40,17 @@ def test_the_given_weight_runs_and_the_others_stay(device):
     assert what_ran(ours) == (1, [])
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_weight_that_is_also_an_input_follows_its_value(device):
+    model = dense()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, W.shape))
+    ours = session(model, device, adjust=giving(w=W.copy()))
+    for w in W, -W:
+        VALUES[-1].update_inplace(w)
+        np.testing.assert_allclose(ours.run(None, {"x": X})[0], expected(w), atol=1e-4)
+    assert what_ran(ours) == (1, [])
+
+
 def test_sessions_with_other_weights_share_no_cached_engine():
     for w, adjust in (OWN_W, None), (W, giving(w=W)), (OWN_W, giving(unused=W)):
         ours = session(dense(), "cpu", adjust=adjust, trt_engine_cache_enable=1)
