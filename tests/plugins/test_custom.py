@@ -229,6 +229,44 @@ def test_a_faulty_plugin_gets_an_error_that_names_the_node(methods, message, scr
         hotroute.build(single("Faulty", {"x": X}, ["y"]), "sim").run({"x": X})
 
 
+@pytest.mark.parametrize("device_name", ["cpu", "sim"])
+@pytest.mark.parametrize(
+    ("given", "stated", "fitting", "beyond"),
+    [
+        (np.int64, np.int32, [-(2**31), 2**31 - 1], 2**31),
+        (np.int32, np.uint8, [0, 255], -1),
+        (np.uint64, np.int64, [0, 2**63 - 1], 2**63),
+    ],
+)
+def test_a_result_that_its_output_cannot_hold_is_refused(device_name, given, stated, fitting, beyond, scratch_registry):
+    @plugins.register("Pick")
+    class Pick:
+        def outputs(self, x):
+            return Tensor(x.shape, stated)
+
+        def numpy(self, x):
+            return np.array([*fitting, beyond], given)[x]
+
+    engine = hotroute.build(single("Pick", feed := {"x": np.int32([0, 1])}, ["y"]), device_name)
+    assert_array_equal(engine.run(feed)["y"], np.array(fitting, stated), strict=True)
+    with pytest.raises(hotroute.Error, match=f"'Pick'.* returned {beyond}, .* {np.dtype(stated)}"):
+        engine.run({"x": np.int32([0, 2])})
+
+
+def test_a_complex_result_does_not_lose_its_imaginary_part(scratch_registry):
+    @plugins.register("Spectrum")
+    class Spectrum:
+        def outputs(self, x):
+            return x
+
+        def numpy(self, x):
+            return np.fft.fft(x)
+
+    feed = {"x": np.float32([1, 2, 4])}
+    with pytest.raises(hotroute.Error, match=r"returned complex\d+ for an output of type float32"):
+        hotroute.build(single("Spectrum", feed, ["y"]), "cpu").run(feed)
+
+
 def test_what_a_plugin_expects_of_its_own_output_is_checked_in_each_run(device, monkeypatch):
     def outputs(self, x, z):
         (y := plugins.Tensor(x.shape, x.dtype)).expect(z.shape)

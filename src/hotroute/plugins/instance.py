@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, DType
 from hotroute.plugins.launches import CudaLaunch, TritonLaunch
 from hotroute.plugins.registry import Definition, describe
 from hotroute.plugins.tensor import Tensor
@@ -82,10 +82,7 @@ class Instance:
             shapes, wanted = ([list(each.shape) for each in side] for side in (results, stated))
             if shapes != wanted:
                 raise Error(f"numpy() returned arrays of the shapes {shapes}, but outputs() states {wanted}")
-            for result, tensor in zip(results, stated, strict=True):
-                if result.dtype.kind not in "biu" and tensor.dtype.kind in "biu":
-                    raise Error(f"numpy() returned {result.dtype} for an output of type {tensor.dtype}")
-            return [result.astype(tensor.dtype, order="C") for result, tensor in zip(results, stated, strict=True)]
+            return [_cast(result, tensor.dtype) for result, tensor in zip(results, stated, strict=True)]
 
 
 def parameters(definition: Definition) -> dict[str, inspect.Parameter]:
@@ -117,6 +114,17 @@ def _converted(name: str, value: Any, kind: str | None) -> Any:
         if isinstance(item, int | float) and kind in ("int", "bool") and float(item).is_integer():
             return int(item) if kind == "int" else bool(item)
     raise Error(f"attribute {name!r} must be one {kind}, not {value!r}")
+
+
+def _cast(result: Array, dtype: DType) -> Array:
+    """Rounds, but never wraps an integer or drops a part of a number."""
+    if (result.dtype.kind not in "biu" and dtype.kind in "biu") or (result.dtype.kind == "c" and dtype.kind != "c"):
+        raise Error(f"numpy() returned {result.dtype} for an output of type {dtype}")
+    if dtype.kind in "iu" and result.size and not np.can_cast(result.dtype, dtype):
+        for value in int(result.min()), int(result.max()):
+            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+                raise Error(f"numpy() returned {value}, which does not fit an output of type {dtype}")
+    return result.astype(dtype, order="C")
 
 
 def _narrow(array: Array) -> Any:
