@@ -1,5 +1,10 @@
 """How plugins are found."""
 
+import importlib
+import os
+import py_compile
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -56,6 +61,46 @@ def test_files_and_modules_fill_the_registry_by_name_version_and_namespace(tmp_p
     with pytest.raises(hotroute.Error, match=r"c.py: The plugin 'Times' .* is already"):
         plugins.load_library(write(tmp_path / "c.py", "'Times'", 5))
     assert run("Times") == [2, -4]
+
+
+@pytest.mark.parametrize("way", ["file", "module", "package", "imported"])
+def test_a_library_that_was_edited_is_refused(way, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    path = tmp_path / f"{(name := f'edited_{way}')}.py"
+    if way == "package":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("from . import times")
+        path = tmp_path / name / "times.py"
+    library = name if way in ("module", "package") else path
+    write(path, "'Times'", 2)
+    importlib.import_module(name) if way == "imported" else plugins.load_library(library)
+    write(path, "'Times'", 3)
+    with pytest.raises(hotroute.Error, match=f"{path.name} has changed since it was loaded"):
+        plugins.load_library(library)
+    write(path, "'Times'", 2)
+    plugins.load_library(library)
+    assert run("Times") == [2, -4]
+
+
+def test_a_library_that_gains_its_first_plugin_is_refused_until_python_reloads_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (path := tmp_path / "reloaded_times.py").touch()
+    plugins.load_library(path.stem)
+    write(path, "'Times'", 3)
+    with pytest.raises(hotroute.Error, match="has changed"):
+        plugins.load_library(path.stem)
+    importlib.reload(sys.modules[path.stem])
+    plugins.load_library(path.stem)
+    assert run("Times") == [3, -6]
+
+
+def test_a_file_is_not_run_from_the_bytecode_of_an_earlier_text(tmp_path):
+    path = write(tmp_path / "quick.py", "'Times'", 2)
+    py_compile.compile(path, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    written = path.stat().st_mtime
+    os.utime(write(path, "'Times'", 3), (written, written))
+    plugins.load_library(path)
+    assert run("Times") == [3, -6]
 
 
 def test_both_commands_load_a_library_when_asked(tmp_path, capsys):

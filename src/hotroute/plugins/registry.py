@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from hotroute.core.errors import Error
 from hotroute.core.files import protect
+from hotroute.plugins import edits
 
 C = TypeVar("C", bound=type)
 
@@ -78,6 +79,7 @@ def register(name: str, version: str = "1", namespace: str = "") -> Callable[[C]
         if (earlier := _DEFINITIONS.get(key)) and not _is_rerun(earlier.cls, cls):
             raise Error(f"The plugin {key} is already {_dotted(earlier.cls)}; choose another version or namespace")
         _DEFINITIONS[key] = Definition(key, cls)
+        edits.remember(cls.__module__)
         return cls
 
     return decorate
@@ -89,7 +91,10 @@ def unregister(key: Key) -> bool:
 
 
 def load_library(library: str | os.PathLike[str]) -> None:
-    """Runs a Python file, or imports a module by name, so that its plugins are registered. Once is enough."""
+    """Runs a Python file, or imports a module by name, so that its plugins are registered.
+
+    A second call does nothing, and is an error if the file has been edited since.
+    """
     if not isinstance(library, str | os.PathLike):
         raise Error(f"A plugin library is a Python file's path or a module's name, not {type(library).__name__}")
     text, path = os.fspath(library), Path(library)
@@ -102,9 +107,10 @@ def load_library(library: str | os.PathLike[str]) -> None:
         with _LOADING:
             if is_module:
                 importlib.import_module(text)
+                edits.require_unedited(text)
             else:
                 protect(path, "a plugin library")
-                _run_file(path.resolve())
+                edits.require_unedited(_run_file(path.resolve()))
     except Exception as error:
         raise Error(f"Cannot load the plugin library {text}: {describe(error)}") from error
 
@@ -178,19 +184,22 @@ def _load_entry_points() -> list[str]:
     return failures
 
 
-def _run_file(path: Path) -> None:
-    """Does nothing for a file that has been imported, under whatever name."""
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    if any(isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path for file in files):
-        return
+def _run_file(path: Path) -> str:
+    """Its module's name. Does nothing for a file that has been imported, under whatever name."""
+    for name, module in reversed(list(sys.modules.items())):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:
+            return name
     name = _FROM_FILE + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(sys.modules[name])
+        # Cached bytecode misses an edit that keeps the file's size and the second of its time.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(sys.modules[name]))
     except BaseException:
         del sys.modules[name]
         for key in [key for key, definition in _DEFINITIONS.items() if definition.cls.__module__ == name]:
             del _DEFINITIONS[key]
         raise
+    return name
