@@ -367,3 +367,50 @@ def test_an_island_follows_onnx():
     engine = hotroute.build(model(f"{signature} {{ [turns] y = Loop(n, , x) <body = {step}> }}", **HALF), "sim")
     assert engine.describe()["fallback"] == ["turns"]
     np.testing.assert_allclose(engine.run({**ROW, "n": np.array(2)})["y"], ROW["x"] / 4, atol=1e-6)
+
+
+ROWS = {"x": np.float32([[1, NAN, 2], [1, 2, 3]])}
+PEAKS = np.float32([NAN, 3])
+PEAK = "ReduceMax<axes=[-1], keepdims=0>"
+
+
+def test_types_after_an_unknown_operator_that_checks_the_shapes_of_large_weights():
+    feed = {"x": np.int32([[0, 1]])}
+    table = np.tile(np.float32([1, -1]), (4096, 32))
+    table[1, 5] = NAN
+    body = f"e, m = com.microsoft.EmbedLayerNormalization(x, , table, places, , gain, bias)  y = {PEAK}(e)"
+    ones = np.ones(64, np.float32)
+    proto = graph(body, 17, feed, table=table, places=np.zeros_like(table), gain=ones, bias=0 * ones)
+    assert "table" in Model.open(proto).weights
+    assert_gives(proto, feed, np.float32([[1, NAN]]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"""z, p = Loop(one, , h) <body = g(int64 i, bool c, s) => (bool d, t, r) {{
+            d = Identity(c)  t = Identity(s)  r = {PEAK}(s) }}>  y = Gather(p, zero)""",
+        f"y = Scan(h) <num_scan_inputs = 1, body = g(s) => (r) {{ r = {PEAK}(s) }}>",
+        f"""q = SequenceConstruct(h)  y = If(yes) <
+            then_branch = a() => (r) {{ s = SequenceAt(q, zero)  r = {PEAK}(s) }},
+            else_branch = b() => (u) {{ u = Identity(h) }}>""",
+    ],
+    ids=["Loop", "Scan", "If"],
+)
+def test_a_body_takes_its_types_from_outside(body):
+    body = f"e = com.microsoft.Inverse(eye)  h = Mul(e, x)  {body}"
+    proto = graph(body, 17, ROWS, one=1, zero=0, yes=True, eye=np.float32([[1]]))
+    assert_gives(proto, ROWS, PEAKS)
+
+
+def test_types_in_a_model_whose_opset_must_be_lowered():
+    body = "e = com.microsoft.ExpandDims(x, axis)  r = RandomUniformLike(x)  y = ReduceMax<keepdims=0>(e)"
+    assert_gives(graph(body, 22, ROWS, "r, y", axis=np.int32(0)), ROWS, np.float32(NAN))
+
+
+@pytest.mark.parametrize("opset", [1, 6])
+def test_reductions_before_opset_7(opset):
+    assert_gives(graph("y = ReduceMax<axes=[1], keepdims=0>(x)", opset, ROWS), ROWS, PEAKS)
+    feed = {"x": np.int64([BIG, 1])}
+    for operator, wanted in {"ReduceSum": BIG + 1, "ReduceProd": BIG, "ReduceMean": (BIG + 1) // 2}.items():
+        assert_gives(graph(f"y = {operator}<keepdims=0>(x)", opset, feed), feed, np.int64(wanted))

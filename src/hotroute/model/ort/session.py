@@ -192,9 +192,14 @@ def _as_written(graph: str) -> _OrtSession:
 
 
 def _type_of(output: Any) -> onnx.TypeProto:
-    element = re.fullmatch(r"tensor\((\w+)\)", output.type)
-    code = onnx.TensorProto.DataType.Value(element[1].upper()) if element else None
-    return helper.make_tensor_type_proto(code, output.shape or None) if code else onnx.TypeProto()
+    def parsed(text: str, shape: Any = None) -> onnx.TypeProto:
+        wrapper, _, inner = text.removesuffix(")").partition("(")
+        if wrapper == "tensor":
+            return helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), shape)
+        wrap = {"seq": helper.make_sequence_type_proto, "optional": helper.make_optional_type_proto}.get(wrapper)
+        return wrap(kind) if wrap and (kind := parsed(inner)).WhichOneof("value") else onnx.TypeProto()
+
+    return parsed(output.type, output.shape or None)
 
 
 def _options(settings: Settings) -> Any:

@@ -12,7 +12,7 @@ from hotroute.core.layer_rules import node_name
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes
 from hotroute.model.ort.departures import extremes, integers, pools, resize, simple
-from hotroute.model.ort.departures.opsets import with_kernels
+from hotroute.model.ort.departures.opsets import with_arithmetic, with_kernels
 from hotroute.model.ort.departures.scope import Prober, Scope
 from hotroute.model.ort.departures.writer import Writer
 from hotroute.model.ort.inlining import inlined, set_nodes
@@ -38,8 +38,8 @@ REWRITES: dict[str, Callable[[Writer], str | None]] = {
 def conforming(model: Model, prober: Prober) -> Model:
     """`model` itself if no node needs a rewrite. Raises `Error`, naming the node, if one cannot have it."""
     if any(node.op_type in REWRITES for node in all_nodes(model.proto)):
-        rewritten = Model(inlined(model.proto), model.weights)
-        if _rewrite(Scope.of(rewritten, prober)):
+        rewritten = with_arithmetic(Model(inlined(model.proto), model.weights))
+        if _rewrite(Scope.of(rewritten, lambda probe: prober(with_kernels(probe)))):
             model = rewritten
     return with_kernels(model)
 

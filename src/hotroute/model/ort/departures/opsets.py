@@ -1,4 +1,4 @@
-"""Lowers the opset of a model that has an operator which ONNX Runtime lacks only in its newest version."""
+"""Moves a model to an opset in which it means the same, and for which ONNX Runtime has the kernels."""
 
 import onnx
 import onnx.version_converter
@@ -14,6 +14,21 @@ _WITHOUT_OPSET_22 = frozenset({
     "RandomUniformLike", "RoiAlign",
 })  # fmt: skip
 """Opset 22 only added bfloat16 to these, but ONNX Runtime 1.32 has no kernels for that version."""
+_FIRST_WITH_ARITHMETIC = 7
+"""ONNX Runtime has no older `Add`, `Div` or `Less`, and the rewrites need them."""
+
+
+def with_arithmetic(model: Model) -> Model:
+    """Of a model without functions. Changes the opset only if no operator of the model has changed since."""
+    if not 0 < (opset := opset_of(model.proto)) < _FIRST_WITH_ARITHMETIC:
+        return model
+    for operator in {node.op_type for node in all_nodes(model.proto) if not domain_of(node.domain)}:
+        if (
+            onnx.defs.has(operator, opset)
+            and onnx.defs.get_schema(operator, _FIRST_WITH_ARITHMETIC).since_version > opset
+        ):
+            return model
+    return _in_opset(model, _FIRST_WITH_ARITHMETIC)
 
 
 def with_kernels(model: Model) -> Model:
@@ -27,9 +42,14 @@ def with_kernels(model: Model) -> Model:
         return model
     if _operations(converted) != _operations(proto):
         return model
+    return _in_opset(model, _OPSET)
+
+
+def _in_opset(model: Model, version: int) -> Model:
+    proto = inlined(model.proto)
     for entry in proto.opset_import:
         if not domain_of(entry.domain):
-            entry.version = _OPSET
+            entry.version = version
     return Model(proto, model.weights)
 
 

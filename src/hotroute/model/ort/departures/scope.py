@@ -30,14 +30,21 @@ _DEEPEST = 8
 
 
 class Scope:
-    def __init__(self, model: Model, graph: onnx.GraphProto, prober: Prober, outer: Scope | None = None) -> None:
-        self.graph, self._model, self._prober, self._outer = graph, model, prober, outer
+    def __init__(
+        self,
+        model: Model,
+        graph: onnx.GraphProto,
+        prober: Prober,
+        outer: Scope | None = None,
+        holder: onnx.NodeProto | None = None,
+    ) -> None:
+        self.graph, self._model, self._prober, self._outer, self._holder = graph, model, prober, outer, holder
         self.opset = opset_of(model.proto)
         self.numbers: Iterator[int] = outer.numbers if outer else count()
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {name: node for node in graph.node for name in node.output if name}
         self._own = {*self._stored, *self._producers, *(value.name for value in graph.input)}
-        self._inner = [Scope(model, each, prober, self) for each in _subgraphs(graph)]
+        self._inner = [Scope(model, each, prober, self, node) for node, each in _subgraphs(graph)]
 
     @classmethod
     def of(cls, model: Model, prober: Prober) -> Scope:
@@ -75,13 +82,33 @@ class Scope:
         return np.concatenate(known) if known and len(known) == len(parts) else None
 
     def type_of(self, name: str) -> int:
-        if not (code := self._type(name).tensor_type.elem_type):
-            raise Error(f"ONNX Runtime gets it wrong for some types, and that of {name!r} cannot be inferred; state it")
+        cause = f"ONNX Runtime gets it wrong for some types, and that of {name!r} cannot be inferred; state it"
+        try:
+            code = self._type(name).tensor_type.elem_type
+        except Error as error:
+            raise Error(f"{cause}. {error}") from error
+        if not code:
+            raise Error(cause)
         return int(code)
 
     def _type(self, name: str) -> TypeProto:
         owner = self._owner(name)
-        return owner._inferred.get(name) or owner._probed.get(name) or TypeProto()
+        if name in owner._inferred:
+            return owner._inferred[name]
+        return owner._probed.get(name, TypeProto()) if name in owner._producers else owner._passed(name)
+
+    def _passed(self, name: str) -> TypeProto:
+        """The type of a body's input, by the operand that it gets. Operands and inputs are aligned at their ends."""
+        names = [value.name for value in self.graph.input]
+        if not (self._outer and self._holder) or name not in names:
+            return TypeProto()
+        place, operator, operands = names.index(name), self._holder.op_type, self._holder.input
+        if operator == "Loop" and place < 2:
+            return helper.make_tensor_type_proto((TensorProto.INT64, TensorProto.BOOL)[place], [])
+        if operator not in ("Loop", "Scan") or len(operands) < len(names):
+            return TypeProto()
+        kind = self._outer._type(operands[place - len(names)])
+        return helper.make_tensor_type_proto(code, None) if (code := kind.tensor_type.elem_type) else kind
 
     def _owner(self, name: str) -> Scope:
         return self._outer._owner(name) if self._outer and name not in self._own else self
@@ -97,7 +124,7 @@ class Scope:
     @cached_property
     def _annotated(self) -> onnx.GraphProto:
         if self._outer:
-            return _subgraphs(self._outer._annotated)[self._outer._inner.index(self)]
+            return _subgraphs(self._outer._annotated)[self._outer._inner.index(self)][1]
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return onnx.shape_inference.infer_shapes(self._model.proto).graph
         return self.graph
@@ -106,8 +133,10 @@ class Scope:
     def _inferred(self) -> dict[str, TypeProto]:
         graph = self._annotated
         found = {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
-        for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
-            found[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, None)
+        for tensor in graph.initializer:
+            found[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        for sparse in graph.sparse_initializer:
+            found[sparse.values.name] = helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
         return {name: kind for name, kind in found.items() if _is_stated(kind)}
 
     @cached_property
@@ -117,20 +146,15 @@ class Scope:
         small = {name for name, tensor in self._stored.items() if tensor.data_location != TensorProto.EXTERNAL}
         graph.initializer.extend(self._stored[name] for name in small)
         for name in {name for node in graph.node for name in reads(node)} - self._producers.keys() - small:
-            kind = self._inferred.get(name) if self._owner(name) is self else self._type(name)
-            graph.input.add(name=name, type=kind)
+            graph.input.add(name=name, type=self._type(name))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._producers if name not in self._inferred)
         proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=graph)
-        try:
-            found = self._prober(Model(proto, {}))
-        except Error:
-            found = {}
-        return {name: kind for name, kind in found.items() if _is_stated(kind)}
+        return self._prober(Model(proto, {}))
 
 
 def _is_stated(kind: TypeProto) -> bool:
     return bool(kind.tensor_type.elem_type) or kind.WhichOneof("value") not in (None, "tensor_type")
 
 
-def _subgraphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+def _subgraphs(graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, onnx.GraphProto]]:
+    return [(node, attribute.g) for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
