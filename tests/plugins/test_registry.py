@@ -103,6 +103,37 @@ def test_a_file_is_not_run_from_the_bytecode_of_an_earlier_text(tmp_path):
     assert run("Times") == [3, -6]
 
 
+KERNEL_LIBRARY = """
+import triton
+import triton.language as tl
+from hotroute import plugins
+
+@triton.jit
+def scaled(x):
+    return x * 2
+
+@triton.jit
+def kernel(x, y):
+    tl.store(y + tl.arange(0, 2), scaled(tl.load(x + tl.arange(0, 2))) + 1)
+
+@plugins.register("Affine")
+class Affine:
+    def outputs(self, x):
+        return x
+
+    def tactics(self, inputs, outputs):
+        return {"only": plugins.TritonLaunch(kernel, 1, *inputs, *outputs)}
+"""
+
+
+def test_an_edit_does_not_reach_a_kernel_that_is_loaded(tmp_path):
+    pytest.importorskip("triton")
+    (path := tmp_path / "affine.py").write_text(KERNEL_LIBRARY)
+    plugins.load_library(path)
+    path.write_text(KERNEL_LIBRARY.replace("* 2", "* 30").replace("+ 1", "+ 100"))
+    assert_array_equal(hotroute.build(single("Affine", FEED, ["y"]), "sim").run(FEED)["y"], FEED["x"] * 2 + 1)
+
+
 def test_both_commands_load_a_library_when_asked(tmp_path, capsys):
     write(library := tmp_path / "for_commands.py", "'ForCommands'", 6)
     write(other := tmp_path / "for_exec.py", "'ForExec'", 6)

@@ -10,12 +10,15 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hotroute.core.errors import Error
 
 _JIT = "_hotroute_jit"
+_AS_DEFINED: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
+"""The text that `@triton.jit` saw. The file may have been edited since."""
 
 
 def python_function(kernel: Any) -> FunctionType:
@@ -25,6 +28,8 @@ def python_function(kernel: Any) -> FunctionType:
         raise Error("a kernel cannot use @triton.autotune or @triton.heuristics; offer each configuration as a tactic")
     if not isinstance(function, FunctionType):
         raise Error(f"a Triton kernel is a function, not {type(kernel).__name__}")
+    if lines := getattr(kernel, "raw_src", None):
+        _AS_DEFINED[function] = "".join(lines)
     return function
 
 
@@ -55,7 +60,7 @@ class _Module:
 
     def definition(self, function: FunctionType) -> ast.FunctionDef:
         try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+            tree = ast.parse(textwrap.dedent(_AS_DEFINED.get(function) or inspect.getsource(function))).body[0]
         except (OSError, SyntaxError) as error:
             raise Error(f"cannot read the source of {function.__name__} ({error}); define it in a file") from None
         if not isinstance(tree, ast.FunctionDef) or tree.args.vararg or tree.args.kwarg:
