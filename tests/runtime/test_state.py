@@ -11,7 +11,7 @@ from hotroute.plan.codec import decode, encode
 from hotroute.plan.program import Program
 from hotroute.plan.validate import validate
 from hotroute.runtime.deferred import plan_of
-from tests.compiler.models import Case, assert_close, dense, normal
+from tests.compiler.models import Case, assert_close, dense, ints, normal
 from tests.runtime import decoders
 from tests.runtime.decoders import STATE, caches, feed, step
 
@@ -251,3 +251,70 @@ def test_a_fault_in_the_first_run_leaves_zeros(device_name):
     with pytest.raises(Error, match="out of range"):
         context.run(feed(case, 5, 1) | {"starts": np.array([5, 80])})
     follows(context, case, feed(case, 0, 1), empty("scattering", case))
+
+
+def averaging(axis, joining="next = Concat<axis=AXIS>(past, x)"):
+    """The mean of the rows so far, which a row of zeros would lower."""
+    past, x, following = (f"float[{'1, ' * axis}{rows}, 2]" for rows in ("n", 1, "m"))
+    text = f"({past} past, {x} x) => ({x} y, {following} next) {{ {joining}  y = ReduceMean(next, axes) }}"
+    constants = {"axes": ints(axis)} | ({"start": ints(-3), "end": ints(99)} if "Slice" in joining else {})
+    return Case(text.replace("AXIS", str(axis)), constants, [])
+
+
+JOININGS = {
+    "concat": "next = Concat<axis=AXIS>(past, x)",
+    "newest first": "old = Neg(past)  next = Concat<axis=AXIS>(x, old)",
+    "window": "all = Concat<axis=AXIS>(past, x)  next = Slice(all, start, end, axes)",
+    "window of the past": "old = Slice(past, start, end, axes)  next = Concat<axis=AXIS>(old, x)",
+}
+
+
+@pytest.mark.parametrize("joining", JOININGS)
+def test_a_cache_that_grows_on_its_first_axis_starts_empty(joining, any_device):
+    case = averaging(0, JOININGS[joining])
+    context = hotroute.build(case.model, any_device, state={"past": "next"}).context()
+    state = np.zeros((0, 2), np.float32)
+    assert context.state()["past"].shape == state.shape
+    for value in (6, 2):
+        expected = case.expected((inputs := {"x": np.full((1, 2), value, np.float32)}) | {"past": state})
+        state = expected.pop("next")
+        assert_close(context.run(inputs), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("joining", "lengths"), [*((each, (1, 2, 8)) for each in JOININGS), ("concat", (1, 1, 1))], ids=str
+)
+def test_a_cache_whose_profile_has_no_empty_one_must_be_given(joining, lengths, any_device):
+    case, profile = averaging(1, JOININGS[joining]), {"past": [(1, length, 2) for length in lengths]}
+    context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=profile).context()
+    inputs = {"x": np.full((1, 1, 2), 6, np.float32)}
+    with pytest.raises(Error, match=r"'past' has shape \[1, 0, 2\]"):
+        context.run(inputs)
+    inputs["past"] = np.full((1, 1, 2), 2, np.float32)
+    assert_close(context.run(inputs), {"y": case.expected(inputs)["y"]}, 1e-6)
+
+
+def test_a_cache_of_unstated_rank_is_not_given_a_row(any_device):
+    case, profile = averaging(0), {"past": ((1, 2), (2, 2), (8, 2))}
+    case.model.graph.input[0].type.tensor_type.ClearField("shape")
+    context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=profile).context()
+    assert context.state()["past"].shape == (0, 2)
+
+
+def test_rows_that_attention_never_reads_may_start_as_zeros(any_device):
+    case = CASES["grouped"]()
+    profile = decoders.profile(case, past=(4, 8, 8)) | {"mask": ((2, 1), (2, 9), (2, 13))}
+    context = hotroute.build(case.model, any_device, state=STATE, profile=profile).context()
+    assert_close(context.run(feed(case, 0, 2)), step(case, feed(case, 0, 2), caches(case, 0))[0], 1e-5)
+
+
+def test_a_window_of_one_size_and_a_batch_of_another_name_start_as_zeros(any_device):
+    text = """(float[n, 2] past, float[b, 2] h, float[c, 2] x) => (float[c, 2] y, float[m, 2] next, float[d, 2] g) {
+        g = Add(h, x)  row = ReduceSum(x, axes)  all = Concat<axis=0>(past, row)  next = Slice(all, one, end, axes)
+        mean = ReduceMean(all, axes)  y = Add(g, mean)
+    }"""
+    case = Case(text, {"axes": ints(0), "one": ints(1), "end": ints(99)}, [])
+    profile = {"past": [(3, 2)] * 3, "x": ((1, 2), (2, 2), (4, 2))}
+    context = hotroute.build(case.model, any_device, state={"past": "next", "h": "g"}, profile=profile).context()
+    zeros = {"past": np.zeros((3, 2), np.float32), "h": np.zeros((2, 2), np.float32)}
+    assert_close(context.run(inputs := {"x": normal(2, 2)}), {"y": case.expected(inputs | zeros)["y"]}, 1e-6)

@@ -7,10 +7,11 @@ import numpy as np
 from hotroute.core.options import BuildOptions
 from hotroute.core.tensors import Array, Feed
 from hotroute.model import Model
+from hotroute.model.growth import grows
 
 
 def initial_state(model: Model, options: BuildOptions, passed: Feed) -> dict[str, Array]:
-    """Zeros. An open axis is as short as a profile allows, unless it does not grow and `passed` gives its size."""
+    """Zeros. An axis that grows is empty. Any other has the size that `passed` gives it, or its least in a profile."""
     state, named, batches = dict(options.state), dict[object, int](), set[object]()
     for declared in model.inputs:
         if declared.name in passed and declared.shape:
@@ -28,7 +29,10 @@ def initial_state(model: Model, options: BuildOptions, passed: Feed) -> dict[str
         for axis, size in enumerate(stated):
             if size in named and (size in batches or outputs[state[declared.name]][axis : axis + 1] == (size,)):
                 size = named[size]
-            shape.append(size if isinstance(size, int) else min((each[axis] for each in least), default=int(axis == 0)))
+            if not isinstance(size, int):
+                size = min((each[axis] for each in least), default=int(axis == 0))
+                size = 0 if size and grows(model, options, declared.name, axis) else size
+            shape.append(size)
         found[declared.name] = np.zeros(shape, declared.outer_type(options.io))
     return found
 

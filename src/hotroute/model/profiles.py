@@ -18,6 +18,7 @@ from hotroute.core.floats import from_ordinal, ordinal
 from hotroute.core.options import BuildOptions, Profile, ValueRanges
 from hotroute.core.sizes import bounds, symbol, symbols_in, typical
 from hotroute.core.tensors import FLOAT32, INT32, INT64, TensorSpec, is_float
+from hotroute.model.growth import grows
 from hotroute.model.model import Declared, Model
 from hotroute.model.tables import Tables
 
@@ -137,7 +138,8 @@ def _signature(model: Model, profile: Profile, options: BuildOptions, warn: bool
         windowed = any(node.op_type in _WINDOWED for node in model.proto.graph.node)
         for name in open_symbols:
             ranges[name] = _chosen_range(axes, name, [sizes[name] for sizes in seen], windowed)
-            if all(declared.name in state and axis for declared, axis in axes.places[name]):
+            places = [(declared.name, axis) for declared, axis in axes.places[name]]
+            if all(each in state and (axis or grows(model, options, each, axis)) for each, axis in places):
                 ranges[name] = (0, *ranges[name][1:])  # A cache starts empty, not with a row of zeros.
         _log.log(
             logging.WARNING if warn else logging.DEBUG,
