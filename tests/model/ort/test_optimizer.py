@@ -240,3 +240,23 @@ def test_a_plan_is_proved_again_only_if_something_changed(every_rewrite, proofs,
         assert proves(lambda: hotroute.load(tmp_path / "other.plan"))
     monkeypatch.setattr(optimizer, "processor", lambda: "another")
     assert proves(lambda: hotroute.load(path))
+
+
+@pytest.mark.parametrize(
+    ("options", "right"),
+    [
+        ({}, {2}),
+        ({"samples": [{"x": normal(1, 4)}]}, {1}),
+        ({"profiles": [{"x": ((8, 4), (20, 4), (32, 4))}]}, {8}),
+        ({"profiles": [{"x": ((1, 4), (2, 4), (2, 4))}]}, {2}),
+        ({"profiles": [{"x": ((1, 4), (2, 4), (4, 4))}, {"x": ((8, 4), (8, 4), (9, 4))}]}, {1, 2, 3, 4}),
+    ],
+)
+def test_a_session_that_is_right_only_at_some_sizes_fails(options, right):
+    class Partly:
+        def run(self, arrays):
+            return {"y": -arrays["x"] if len(arrays["x"]) in right else arrays["x"]}
+
+    checked = Proof(Model.open(model("(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")), **options)
+    with pytest.raises(Unproved, match="output 'y' differs"):
+        checked.verified(lambda _: Partly())

@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from hotroute.core.errors import Error
 from hotroute.core.files import scratch_folder
 from hotroute.core.tensors import raw_bytes
 from hotroute.model import Model
 from hotroute.model.ort.forks import ForkSafe
+from hotroute.model.ort.stated import without_stated_shapes
 from hotroute.model.weights import reference_to
 
 
@@ -58,8 +57,7 @@ def _core() -> ForkSafe[Any]:
 
 def read(model: Model) -> Any:
     """OpenVINO takes ONNX weights only from a protobuf, which holds 2 GB, or from files, which it maps."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = without_stated_shapes(model).proto  # A copy.
     with scratch_folder() as folder:
         with Path(folder, "weights").open("wb") as file:
             for tensor in proto.graph.initializer:

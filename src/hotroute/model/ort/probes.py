@@ -16,7 +16,7 @@ from hotroute.core.tensors import Array, Feed, TensorSpec, is_float
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes, data_dependent, element_types
 from hotroute.model.ort.session import onnxruntime
-from hotroute.model.profiles import signatures
+from hotroute.model.profiles import Signature, limits, signatures
 from hotroute.model.samples import generate
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -25,17 +25,16 @@ _FIRST_TO_CHECK_DIVISORS = (1, 32)
 
 
 def probes(model: Model, profiles: Sequence[Profile], samples: Sequence[Feed]) -> list[Iterator[Feed]]:
-    """For each of two probes, alternatives in order of preference, since a model may refuse any of them.
+    """For two probes of each profile, alternatives in order of preference, since a model may refuse any of them.
 
     The first has floats of both signs, full masks and true flags; the second has positive floats, masks with holes
-    and false flags. Raises `Error` if no input can be made up.
+    and false flags, and other sizes if the model takes any. Raises `Error` if no input can be made up.
     """
     if _may_die_of_a_divisor(model.proto):
         raise Error("The model divides integers by its input, so a made-up one could crash this ONNX Runtime")
-    options = BuildOptions("cpu", profile=tuple(profiles[:1]), inputs=tuple(samples))
-    shapes = _shapes(signatures(model, options, warn=False)[0])
+    options = BuildOptions("cpu", profile=tuple(profiles), inputs=tuple(samples))
 
-    def alternatives(second: bool) -> Iterator[Feed]:
+    def alternatives(shapes: Sequence[Signature], second: bool) -> Iterator[Feed]:
         random = np.random.default_rng(int(second))
         for diverse in (True, False):
             for specs in shapes:
@@ -45,10 +44,15 @@ def probes(model: Model, profiles: Sequence[Profile], samples: Sequence[Feed]) -
             plain = generate(model, specs, seed=int(second))
             yield {name: np.zeros_like(a) if a.dtype.kind in "iu" else a for name, a in plain.items()}
 
-    return [alternatives(second=False), alternatives(second=True)]
+    found = []
+    for specs, profile in zip(signatures(model, options, warn=False), profiles or [{}], strict=True):
+        shapes, allowed = _shapes(specs), limits(model, profile, {spec.name: len(spec.shape) for spec in specs})
+        others = [_resized(each, allowed, axes) for each in shapes for axes in (None, 1)]
+        found += [alternatives(shapes, second=False), alternatives(list(dict.fromkeys(others + shapes)), second=True)]
+    return found
 
 
-def _shapes(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, ...]]:
+def _shapes(specs: Sequence[TensorSpec]) -> list[Signature]:
     """Small sizes that all differ, which are quick and show a mix-up of axes; small equal sizes; the opt shapes."""
     dynamic = dict.fromkeys(size for spec in specs for size in spec.shape if not isinstance(size, int))
 
@@ -63,6 +67,17 @@ def _shapes(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, ...]]:
     ]
     sized = (tuple(replace(s, shape=tuple(sizes.get(n, n) for n in s.shape)) for s in specs) for sizes in choices)
     return list(dict.fromkeys(sized))
+
+
+def _resized(specs: Signature, allowed: Signature, axes: int | None) -> Signature:
+    """With that many of the first axes that can change, or all of them, larger or else smaller by one."""
+    pairs = (pair for a, b in zip(allowed, specs, strict=True) for pair in zip(a.shape, b.shape, strict=True))
+    free = {size: typical(n) for size, n in pairs if bounds(size)[0] < bounds(size)[1]}
+    moved = {size: n + 1 if n < bounds(size)[1] else n - 1 for size, n in list(free.items())[:axes]}
+    return tuple(
+        replace(spec, shape=tuple(map(moved.get, limit.shape, spec.shape)))
+        for limit, spec in zip(allowed, specs, strict=True)
+    )
 
 
 def _varied(spec: TensorSpec, plain: Array, second: bool, diverse: bool, random: np.random.Generator) -> Array:

@@ -58,7 +58,7 @@ class NoEvidence(Unproved):
 
 
 class Proof:
-    """Compares sessions with the unoptimized model, on up to two samples and two generated inputs.
+    """Compares sessions with the unoptimized model, on up to two samples and two generated inputs for each profile.
 
     The references are computed at first need, and shared by all the sessions that are compared. With `outputs`, only
     those are compared.

@@ -26,6 +26,7 @@ from hotroute.model.ort.forks import ForkSafe
 from hotroute.model.ort.inputs import Inputs
 from hotroute.model.ort.norms import has_layer_norms, with_centred_norms
 from hotroute.model.ort.staged import StagedSession, StageRunner, has_plugins
+from hotroute.model.ort.stated import without_stated_shapes
 from hotroute.model.ort.unsigned import as_unsigned, has_integer_products
 from hotroute.model.weights import dtype_of, reference_to
 from hotroute.plan.pipeline import GraphLevel
@@ -80,6 +81,7 @@ class Session:
     """A model on the CPU: in ONNX Runtime, but for its plugins. It can run on several threads at once."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
+        model = without_stated_shapes(model)
         if has_integer_products(model) and saturates():
             model = as_unsigned(model, settings.unsaturable)
         if has_layer_norms(model) and norm_cancels():
