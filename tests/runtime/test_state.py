@@ -98,14 +98,18 @@ def test_prefill_and_decoding_share_the_state_and_the_weights(device_name):
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_going_past_the_bound_raises_and_leaves_the_state_whole(kind, any_device):
+def test_going_past_the_bound_raises_and_leaves_the_state_whole_or_refused(kind, any_device):
     case, engine = built(kind, any_device)
     context, held = engine.context(), 79 if kind == "scattering" else 90
     context.run(feed(case, held, 1) | caches(case, 80 if kind == "scattering" else held))
     before = context.state()
     with pytest.raises(Error, match=r"out of range|exceed|write_indices" if kind == "scattering" else "0 to 90"):
         context.run(feed(case, held + 1, 1))
-    assert_close(context.state(), before, 0)
+    if kind == "scattering" and any_device != "cpu":  # Only a kernel sees it, and another sequence may have written.
+        with pytest.raises(Error, match="the state is wrong"):
+            context.state()
+    else:
+        assert_close(context.state(), before, 0)
 
 
 def test_a_faulting_run_does_not_advance_the_state(device_name):
@@ -318,3 +322,60 @@ def test_a_window_of_one_size_and_a_batch_of_another_name_start_as_zeros(any_dev
     context = hotroute.build(case.model, any_device, state={"past": "next", "h": "g"}, profile=profile).context()
     zeros = {"past": np.zeros((3, 2), np.float32), "h": np.zeros((2, 2), np.float32)}
     assert_close(context.run(inputs := {"x": normal(2, 2)}), {"y": case.expected(inputs | zeros)["y"]}, 1e-6)
+
+
+def written_at_positions():
+    """Only a kernel can see a bad `id`, and the cache is written whatever that is."""
+    text = """(float[1, 1, 2] x, int64[1] id, int64[1] at, float[1, 4, 2] past)
+        => (float[1, 1, 2] y, float[1, 4, 2] next) {
+        next = TensorScatter<axis=1>(past, x, at)  sum = ReduceSum(next, axes)
+        row = Abs(id)  found = Gather(table, row)  y = Add(sum, found)
+    }"""
+    return Case(text, {"table": normal(3, 2), "axes": ints(1)}, [], opset=24)
+
+
+def writing(value, at, row=0):
+    return {"x": np.full((1, 1, 2), value, np.float32), "id": ints(row), "at": ints(at)}
+
+
+@pytest.mark.parametrize("cure", ["reset", "give", "give to the faulting run"])
+def test_rows_that_a_faulting_run_overwrote_are_never_read(cure, device_name):
+    case = written_at_positions()
+    context = hotroute.build(case.model, device_name, state={"past": "next"}).context()
+    context.run(writing(10, 1))
+    state = context.state()
+    with pytest.raises(Error, match="out of range"):
+        context.run(writing(7000, 1, row=99) | (state if "faulting" in cure else {}))
+    if "faulting" not in cure:
+        for use in (context.state, context.enqueue, lambda: context.run(writing(100, 2))):
+            with pytest.raises(Error, match=r"the state is wrong; call `reset\(\)`, or pass all of it"):
+                use()
+    if cure == "reset":
+        context.reset()
+        state["past"][:] = 0
+    found = context.run(writing(100, 2) | (state if cure == "give" else {}))
+    assert_close(found, {"y": case.expected(writing(100, 2) | state)["y"]}, 1e-6)
+
+
+def test_a_fault_spoils_the_cache_of_grouped_attention(device_name):
+    case = decoders.grouped()
+    case.model.graph.node[0].input[1] = "shifted"
+    case.model.graph.node.insert(0, decoders.onnx.helper.make_node("Abs", ["ids"], ["shifted"]))
+    context = hotroute.build(case.model, device_name, state=STATE, profile=decoders.profile(case)).context()
+    context.run(feed(case, 0, 3))
+    with pytest.raises(Error, match="out of range"):
+        context.run(feed(case, 1, 1) | {"ids": np.array([[3], [99]])})
+    with pytest.raises(Error, match="the state is wrong"):
+        context.run(feed(case, 3, 1))
+
+
+def test_a_fault_leaves_state_that_is_replaced_or_only_read(device_name):
+    text = """(int64[1] id, float[1, 2] h, float[1, 2] keys) => (float[1, 2] y, float[1, 2] g, float[1, 2] same) {
+        row = Abs(id)  found = Gather(table, row)  g = Add(h, found)  y = Mul(g, keys)  same = Identity(keys)
+    }"""
+    case, state = Case(text, {"table": normal(3, 2)}, []), {"h": normal(1, 2), "keys": normal(1, 2)}
+    context = hotroute.build(case.model, device_name, state={"h": "g", "keys": "same"}).context()
+    context.run({"id": ints(1)} | state)
+    with pytest.raises(Error, match="out of range"):
+        context.run({"id": ints(99)})
+    assert_close(context.state(), state | {"h": case.expected({"id": ints(1)} | state)["g"]}, 1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hotroute.core.errors import Error
 from hotroute.core.feeds import bind_sizes, bind_values
-from hotroute.core.sizes import Dim, Shape, Sizes, bounds, evaluate, symbols_in
+from hotroute.core.sizes import Dim, Shape, Size, Sizes, bounds, evaluate, symbols_in
 from hotroute.core.tensors import Array, Feed
 from hotroute.plan.program import Program
 from hotroute.runtime.device import Device
@@ -34,6 +34,13 @@ class Profile:
         self.fixed = [each.name for each in everything if each.dim not in free]
         """The symbols whose values a CUDA graph of the program holds."""
         self.lengths = [each.name for size in program.lengths for each in symbols_in([size])]
+
+    def overwritten(self) -> set[str]:
+        """The state that a run writes in place, other than by adding rows to its end."""
+        program = self.program
+        buffers = (program.buffers[number] for step in program.steps for number in step.writes)
+        written = {program.inputs[buffer.place].name for buffer in buffers if buffer.space == "state"}
+        return {name for name in written if not any(map(_extends, self.specs[name].shape, self.state[name].next))}
 
 
 class Step(NamedTuple):
@@ -118,12 +125,18 @@ class KeptState:
             self._memory[name], self._spare[name] = spare, self._memory[name]
         self.parity ^= bool(self._spare)
 
-    def discard(self, stream: int) -> None:
-        """Clears what a failed run has appended."""
+    def discard(self, step: Step, given: Feed, stream: int) -> bool:
+        """Takes back what a failed run has written. False if it may have overwritten rows of which there is no copy."""
+        if given:
+            self.replace(given, step, stream)
         if self._shapes is None:
-            return self.reset(stream)
+            self.reset(stream)
+            return True
+        if step.profile.overwritten() - given.keys():
+            return False
         for name in (name for name, capacities in self._capacities.items() if capacities):
             self._write(name, self.read(name, stream), stream)
+        return True
 
     def reset(self, stream: int) -> None:
         for memory in self._memory.values():
@@ -151,6 +164,12 @@ class KeptState:
     def _room(self, name: str, shape: tuple[int, ...]) -> Array:
         capacities = self._capacities[name]
         return np.zeros([capacities.get(axis, size) for axis, size in enumerate(shape)], self.specs[name].dtype)
+
+
+def _extends(before: Size, after: Size) -> bool:
+    """Whether an axis was empty, or gains a number of rows that does not depend on how many it had."""
+    own = set(symbols_in([before]))
+    return before == 0 or (bool(own) and after != before and own.isdisjoint(symbols_in([after - before])))
 
 
 def _at(shape: Shape, sizes: Sizes) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ class StatefulContext(DirectContext):
         self._lengths: list[int] = []
         """Those that `enqueue` last wrote, if they are still on the device."""
         self._spoilt = False
-        """Whether a run has faulted after the host had already advanced the state."""
+        """Whether a run has faulted after the host had already advanced the state, or after overwriting some."""
         self.reset()
 
     def run_into(self, inputs: Feed, given: Feed) -> dict[str, Array]:
@@ -71,7 +71,7 @@ class StatefulContext(DirectContext):
             schedule = self._schedule_of(step, placed, {})
             self._inputs, self._current, self._spoilt = placed, None, False
             retired = self._unbind_inputs()
-            with self._undoing(), self._checked_run() as stream:
+            with self._undoing(step, state), self._checked_run() as stream:
                 if state:
                     self._state.replace(state, step, stream)
                 self._send(arrays, step, stream)
@@ -144,17 +144,17 @@ class StatefulContext(DirectContext):
 
     def _require_whole(self) -> None:
         if self._spoilt:
-            raise Error("An enqueued run failed, so the state is wrong; call `reset()`, or pass all of it to `run`")
+            raise Error("A run failed, so the state is wrong; call `reset()`, or pass all of it to `run`")
 
     @contextmanager
-    def _undoing(self) -> Iterator[None]:
+    def _undoing(self, step: Step, given: Feed) -> Iterator[None]:
         try:
             yield
         except BaseException:
             self._spoilt = True
-            self._state.discard(self._stream.handle)
+            is_whole = self._state.discard(step, given, self._stream.handle)
             self._device.synchronize(self._stream.handle)
-            self._spoilt = False
+            self._spoilt = not is_whole
             raise
 
     def _step(self, inputs: Mapping[str, Placement], state: Feed, values: Feed) -> Step:
