@@ -59,6 +59,29 @@ os.chmod(sys.argv[2], 0o755)""",
     assert "mode=fast" in program.read_text() and os.access(program, os.X_OK)
 
 
+@pytest.mark.parametrize("fill", [-1, -1e9])
+def test_a_dropped_tail_loses_and_verdicts_that_a_mask_swayed_are_not_resumed(script, tmp_path, fill):
+    benchmark = script(
+        "benchmark",
+        f"""import array, sys
+tile = int(sys.argv[1])
+open(sys.argv[2], "wb").write(array.array("f", [{fill}] + [i * (i < 100 // tile * tile) for i in range(1, 100)]))
+print(1 / tile)""",
+    )
+    command, journal = Command([benchmark, "{TILE}", "{output}"], output_type="float32"), tmp_path / "sweep.jsonl"
+    options = {"space": "-TILE=[1|64]", "jobs": 1, "journal": journal}
+    assert tune_kernel(command, **options).route == tune_kernel(command, **options).route == "-TILE=1"
+    header, *rows = journal.read_text().splitlines()
+    header = json.loads(header)
+    header["fingerprints"].pop("scales", None)
+    journal.write_text("\n".join([json.dumps(header), *rows, ""]))
+    if fill == -1:
+        assert tune_kernel(command, **options).route == "-TILE=1"
+    else:
+        with pytest.raises(Error, match="different sweep: scales"):
+            tune_kernel(command, **options)
+
+
 def test_flags_are_separate_words_and_unchecked_answers_are_admitted(script):
     nvcc = script("nvcc", "print('nvcc V13.0.88')")
     run = ["sh", "-c", "echo sm_90 took $((9 - $#)) ms", "sh", "{flags}"]

@@ -159,6 +159,41 @@ def test_the_gate_allows_rounding_but_not_one_wrong_element(dtype):
     assert not gate.judge([{"y": wrong}]).passed
 
 
+@pytest.mark.parametrize("size", [1e-6, 1, 30])
+@pytest.mark.parametrize("masked", [1, 2016, 4000])
+@pytest.mark.parametrize("dtype, fill", [("f4", -1e9), ("f4", -3.4e38), ("f4", -1e4), ("f2", -1e4), ("f8", -1e308)])
+def test_a_mask_does_not_hide_a_wrong_element(dtype, fill, masked, size):
+    scores = np.random.default_rng(0).standard_normal(4096) * size
+    scores[-1] = size
+    scores[:masked] += fill
+    gate, wrong = KernelGate([{"y": scores.astype(dtype)}], None, None), scores.astype(dtype)
+    assert gate.judge([{"y": (scores * (1 - 2 * float(np.finfo(dtype).eps))).astype(dtype)}]).passed
+    wrong[-1] -= max(size / 10, np.finfo(dtype).smallest_normal / 50)
+    assert not gate.judge([{"y": wrong}]).passed
+
+
+@pytest.mark.parametrize("reference", [[0, -1e9], [1, -1e4], [0, 1, -1e9], [0.5, -1e4, -1e9, -3e38], [1, -100, -100]])
+def test_fills_do_not_hide_an_error_in_an_output_of_few_values(reference):
+    reference = np.tile(np.float32(reference), 50)
+    wrong = reference.copy()
+    wrong[0] += 1e-3
+    assert not KernelGate([{"y": reference}], None, None).judge([{"y": wrong}]).passed
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "relu", "loud rows", "equal rows", "inverse"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_sums_in_another_order_pass(kind, dtype):
+    for seed in range(50):
+        a, b = np.random.default_rng(seed).standard_normal((2, 32, 32))
+        a = np.linalg.qr(a)[0] if kind == "inverse" else a[[0] * 32] if kind == "equal rows" else a
+        a[:8] *= 300 if kind == "loud rows" else 1
+        terms = (a[:, None] * (a if kind == "inverse" else b)).astype(np.float32)
+        sums = np.stack([terms.cumsum(-1)[..., -1], terms[..., ::-1].cumsum(-1)[..., -1]])
+        sums = np.where(np.tri(32), sums, -6e4) if kind == "causal" else sums.clip(0) if kind == "relu" else sums
+        reference, other = sums.astype(dtype)
+        assert KernelGate([{"y": reference}], None, None).judge([{"y": other}]).passed, seed
+
+
 def test_the_gate_wants_integers_exact():
     gate = KernelGate([{"y": np.array([1 << 60, 5])}], None, None)
     assert gate.judge([{"y": np.array([1 << 60, 5])}]).passed

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from hotroute.core.accuracy.gate import Gate
 from hotroute.core.accuracy.metrics import RELATIVE
 from hotroute.core.errors import Error
 from hotroute.tuning.driver import Driver
@@ -41,7 +40,7 @@ class KernelSubject:
             raise Error("A metric or threshold needs outputs: use the time objective, and {output} in a command")
         self._knobs = Knobs(harness, request, self._checked)
         self._builds = Builds(harness, self._knobs, sandboxes, folder)
-        self._gate: Gate | None = None
+        self._gate: KernelGate | None = None
 
     def open(self, resources: ExitStack) -> None:
         """The default route's outputs are the references."""
@@ -71,6 +70,7 @@ class KernelSubject:
             "objectives": self._request.objectives,
             "metric": gate and gate.name,
             "threshold": gate and gate.threshold,
+            **(gate.fingerprints() if gate else {}),
             "search": self._request.search,
             "seed": self._request.seed,
         }
