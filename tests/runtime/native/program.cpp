@@ -42,6 +42,21 @@ extern "C" int infer(void const *plan, size_t bytes, void *x, void *y, void *z, 
     return 0;
 }
 
+// `change` is called between parsing and building.
+extern "C" int build_after(char const *model, void (*change)(), bool is_refused) {
+    Logger logger;
+    std::unique_ptr<nvinfer1::IBuilder> builder(nvinfer1::createInferBuilder(logger));
+    std::unique_ptr<nvinfer1::INetworkDefinition> network(builder->createNetworkV2(0));
+    std::unique_ptr<nvinfer1::IParser> parser(nvinfer1::createParser(*network, logger));
+    std::unique_ptr<nvinfer1::IBuilderConfig> config(builder->createBuilderConfig());
+    config->addArgument("--device=cpu");
+    EXPECT(parser->parseFromFile(model, 0));
+    change();
+    std::unique_ptr<nvinfer1::IHostMemory> plan(builder->buildSerializedNetwork(*network, *config));
+    EXPECT(!plan == is_refused && logger.said("changed since") == is_refused);
+    return 0;
+}
+
 extern "C" int build(char const *model, char const *output) {
     Logger logger;
     std::unique_ptr<nvinfer1::IBuilder> builder(nvinfer1::createInferBuilder(logger));

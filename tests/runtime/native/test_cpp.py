@@ -53,11 +53,38 @@ def test_a_program_for_tensorrt_gives_pythons_bits(program, tmp_path):
         assert_same_bits(memory.fetch({name: memory.empty(name) for name in "yz"}), python.run(feed))
 
 
-def test_the_builder_runs_the_command(program, tmp_path, monkeypatch):
+@pytest.fixture
+def command(tmp_path, monkeypatch):
     (tmp_path / "hotroute").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m hotroute "$@"\n')
     (tmp_path / "hotroute").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
+    return tmp_path / "hotroute"
+
+
+@pytest.mark.parametrize("change", ["none", "copied again", "model", "weights", "in the build"])
+def test_a_model_that_changes_after_parsing_is_refused(program, command, tmp_path, change):
+    def save(folder, op, weight):
+        model = Case(f"(float[4] x) => (float[4] y) {{ y = {op}(x, w) }}", {"w": np.full(4, weight, "f4")}, []).model
+        (tmp_path / folder).mkdir()
+        onnx.save(model, tmp_path / folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+        return tmp_path / folder / "m.onnx"
+
+    model, same, other = save("used", "Add", 1), save("same", "Add", 1), save("other", "Mul", 2)
+    os.utime(model.with_name("w.bin"), (0, 0))
+    script = command.read_text()
+    changes = {
+        "none": lambda: None,
+        "copied again": lambda: shutil.copy(same, model),
+        "model": lambda: shutil.copy(other, model),
+        "weights": lambda: shutil.copy(other.with_name("w.bin"), model.parent),
+        "in the build": lambda: command.write_text(script.replace("exec", f"cp '{other}' '{model}'; exec", 1)),
+    }
+    is_refused = ctypes.c_bool(change not in ("none", "copied again"))
+    assert program.build_after(bytes(model), ctypes.CFUNCTYPE(None)(changes[change]), is_refused) == 0
+
+
+def test_the_builder_runs_the_command(program, command, tmp_path):
     onnx.save(Case("(float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }", {}, []).model, model := tmp_path / "a b.onnx")
     assert program.build(bytes(model), bytes(tmp_path / "a.plan")) == 0
     plan = read_plan(tmp_path / "a.plan")

@@ -6,6 +6,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -28,6 +29,22 @@ inline std::string read_file(std::string const &path) {
     std::ostringstream content;
     content << std::ifstream(path, std::ios::binary).rdbuf();
     return content.str();
+}
+
+// It differs once a model's bytes have changed, or a file of its external weights has been written or replaced.
+inline std::string stamp(std::string const &path) {
+    std::string const bytes = read_file(path), folder = path.substr(0, path.rfind('/') + 1);
+    std::string const key = "\x0a\x08location\x12"; // In protobuf, before the length of a file's name, and the name.
+    std::ostringstream text;
+    text << std::hash<std::string>()(bytes);
+    for (size_t at = 0; (at = bytes.find(key, at)) != bytes.npos && (at += key.size()) + 2 <= bytes.size();) {
+        size_t length = static_cast<unsigned char>(bytes[at++]);
+        if (length > 127) length = length - 128 + 128 * static_cast<unsigned char>(bytes[at++]);
+        struct stat file;
+        if (stat((folder + bytes.substr(at, length)).c_str(), &file)) continue;
+        text << ' ' << file.st_ino << ' ' << file.st_size << ' ' << file.st_mtim.tv_sec << '.' << file.st_mtim.tv_nsec;
+    }
+    return text.str();
 }
 
 // A folder of its own for the files of one build.
@@ -78,10 +95,11 @@ class IHostMemory {
 class INetworkDefinition {
     friend class IParser;
     friend class IBuilder;
-    std::string path_, bytes_;
+    bool has_changed() const { return !path_.empty() && detail::stamp(path_) != stamp_; }
+    std::string path_, stamp_, bytes_;
 };
 
-// The model is read when it is built, so that is when its errors are logged.
+// The model is read when it is built, so that is when its errors are logged. Its files must not change until then.
 class IParser {
   public:
     IParser(INetworkDefinition &network, ILogger &logger) noexcept : network_(network), logger_(logger) {}
@@ -89,7 +107,7 @@ class IParser {
     bool parseFromFile(char const *path, int = 0) noexcept {
         std::unique_ptr<char, void (*)(void *)> whole(path ? realpath(path, nullptr) : nullptr, std::free);
         if (!whole) return detail::refuse(logger_, ("Cannot find the model " + std::string(path ? path : "")).c_str());
-        network_.path_ = whole.get(), network_.bytes_.clear();
+        network_.path_ = whole.get(), network_.stamp_ = detail::stamp(whole.get()), network_.bytes_.clear();
         return true;
     }
     bool parse(void const *model, size_t size) noexcept {
@@ -154,6 +172,8 @@ class IBuilder {
         detail::Scratch scratch;
         std::string model = network.path_, plan = scratch.folder + "/model.plan", log = scratch.folder + "/log";
         if (model.empty() && network.bytes_.empty()) return refuse("The network has no model; parse one first");
+        std::string const changed = model + " or its weights changed since it was parsed; parse it again";
+        if (network.has_changed()) return refuse(changed.c_str());
         if (!scratch.exists) return refuse("Cannot make a temporary folder");
         if (model.empty() && !(std::ofstream(model = scratch.folder + "/model.onnx") << network.bytes_ << std::flush))
             return refuse("Cannot write the model to a temporary folder");
@@ -171,6 +191,7 @@ class IBuilder {
         }
         words.insert(words.end(), config.arguments_.begin(), config.arguments_.end());
         if (!detail::run(words, log)) return refuse("Cannot run `hotroute`; install it, and put it on the PATH");
+        if (network.has_changed()) return refuse(changed.c_str());
         std::string bytes = detail::read_file(plan), said = detail::read_file(log); // Only a whole plan is ever there.
         if (bytes.empty()) return refuse(said.empty() ? "`hotroute build` was stopped" : said.c_str());
         if (!said.empty()) logger_.log(ILogger::Severity::kWARNING, said.c_str());
