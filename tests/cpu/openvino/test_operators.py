@@ -149,3 +149,39 @@ def test_an_attribute_of_a_function_has_its_default():
         Leak<k: float = 0.5>(x) => (y) { y = LeakyRelu<alpha: float = @k>(x) }""")
     session = OpenVinoSession(Model.open(proto), 1, bf16=False)
     assert session.run_alone({"x": np.float32([-1, 2])})["y"].tolist() == [-0.5, 2]
+
+
+QUOTIENTS = {
+    "Floor": ("y = Floor(q)", np.floor),
+    "Ceil": ("n = Neg(q) y = Ceil(n)", lambda q: np.ceil(-q)),
+    "Cast": ("i = Cast<to=7>(q) y = Cast<to=1>(i)", np.trunc),
+    "Less": ("t = Transpose(q) b = Less(t, one) y = Cast<to=1>(b)", lambda q: np.float32(q < 1)),
+}
+
+
+def quotient(tail, head="a = Identity(x)", divisor=41):
+    graph = f"(float[n] x) => (float[m] y) {{ {head} q = Div(a, d) {tail} }}"
+    return model(graph, d=np.float32(divisor), one=np.float32(1), w=normal(3, 3))
+
+
+@pytest.mark.parametrize("op", QUOTIENTS)
+def test_a_quotient_that_is_rounded_or_compared_is_refused(op):
+    with pytest.raises(Error, match=rf"OpenVINO cannot be used.*\({op}\).*\(Div\)"):
+        hotroute.build(quotient(QUOTIENTS[op][0]), "cpu", route="-provider=openvino")
+
+
+@needs_openvino
+@pytest.mark.parametrize("op", QUOTIENTS)
+def test_a_quotient_of_sizes_or_by_a_power_of_two_is_exact(op):
+    tail, answer = QUOTIENTS[op]
+    of_sizes = OpenVinoSession(Model.open(quotient(tail, "s = Shape(x) a = Cast<to=1>(s)")), 1, False)
+    for size in (41, 82, 164):
+        assert of_sizes.run({"x": normal(size)})["y"] == answer(np.float32(size / 41))
+    x = np.arange(100, dtype=np.float32)
+    halved = OpenVinoSession(Model.open(quotient(tail, divisor=8)), 1, False)
+    np.testing.assert_array_equal(halved.run_alone({"x": x})["y"], answer(x / 8))
+
+
+@pytest.mark.parametrize("tail", ["h = MatMul(q, w) y = Floor(h)", "s = Shape(q) f = Cast<to=1>(s) y = Floor(f)"])
+def test_a_quotient_is_not_followed_through_a_dot_or_a_shape(tail):
+    assert refusal(Model.open(quotient(tail)), bf16=False) is None

@@ -21,6 +21,7 @@ from hotroute.cpu.openvino import bf16
 from hotroute.cpu.openvino.floats import FloatHazards
 from hotroute.cpu.openvino.graph import INTEGERS, MOVES, NamedNode, TypedGraph, largest
 from hotroute.cpu.openvino.magnitudes import Magnitudes
+from hotroute.cpu.openvino.quotients import deciding_quotients
 from hotroute.model import Model
 from hotroute.model.weights import to_array
 
@@ -56,6 +57,7 @@ def add_guards(graph: TypedGraph, in_bf16: bool) -> Guarded:
     writer, floats, small = _GuardedGraph(graph), FloatHazards(graph), _small_integers(graph)
     magnitudes = Magnitudes(graph, floats)
     masks = {node.proto.output[0] for node in bf16.masks(graph)} if in_bf16 else set()
+    quotients = deciding_quotients(graph)
     for node in graph.nodes:
         rewritten = onnx.NodeProto()
         rewritten.CopyFrom(node.proto)
@@ -65,6 +67,8 @@ def add_guards(graph: TypedGraph, in_bf16: bool) -> Guarded:
             writer.guard(node, "reduces an empty tensor", np.all, writer.emit("Shape", node.input(0)))
         elif node.op == "Cast":
             _guard_cast(node, graph, writer, is_mask=node.proto.output[0] in masks)
+        elif node.proto.output[0] in quotients:
+            writer.guard(node, "is not exact", _is_quotient, *node.proto.input, node.proto.output[0])
         elif graph.type_of(node.input(1 if node.op == "Where" else 0)) in INTEGERS:
             _guard_integers(node, rewritten, graph, small, writer)
         for cause, condition, tensors in [*floats.of(node), *magnitudes.of(node)]:
@@ -184,6 +188,11 @@ def _small_integers(graph: TypedGraph) -> set[str]:
 
 def _are_exact(*arrays: Array) -> bool:
     return all(largest(array) < _EXACT for array in arrays)
+
+
+def _is_quotient(dividend: Array, divisor: Array, result: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return bool((dividend / divisor == result).all())
 
 
 def _indexes(indices: Array, size: int) -> bool:
