@@ -75,6 +75,18 @@ BY_VALUE = {
         ),
         {"x": -np.abs(normal(1, 1, 4, 4))},
     ),
+    "a scale that keeps a product finite": (
+        model("(float[2, 8] x, float[8, 2] z) => (float[2, 2] y) { a = Mul(x, s)  y = MatMul(a, z) }", s=F(1e-10)),
+        {"x": normal(2, 8) * F(1e30), "z": normal(8, 2) * F(1e10)},
+    ),
+    "a computed divisor that keeps a product finite": (
+        model(
+            "(float[2, 8] x, float[8, 2] z) => (float[2, 2] y) "
+            "{ t = Mul(s, s)  a = Div(z, t)  b = Identity(a)  y = MatMul(x, b) }",
+            s=F(1e5),
+        ),
+        {"x": normal(2, 8) * F(1e30), "z": normal(8, 2) * F(1e10)},
+    ),
     "indices that cross zero": (
         model("(float[6] x, int64 a, int64 b) => (float[n] y) { i = Range(a, b, one)  y = Gather(x, i) }", one=1),
         {"x": normal(6), "a": np.array(-2), "b": np.array(2)},
@@ -260,3 +272,32 @@ def test_a_session_that_is_right_only_at_some_sizes_fails(options, right):
     checked = Proof(Model.open(model("(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")), **options)
     with pytest.raises(Unproved, match="output 'y' differs"):
         checked.verified(lambda _: Partly())
+
+
+SIZE_OF = "s = Shape({})  g = Gather(s, zero)  n = Unsqueeze(g, first)"
+SIZES = {"zero": 0, "first": [0], "four": [4], "rest": [-1], "root": F(8)}
+
+
+@pytest.mark.parametrize("size", ["n = Identity(k)", SIZE_OF.format("z")], ids=["an input", "another's"])
+def test_a_reshape_to_an_impossible_shape_fails(size):
+    body = f"{size}  t = Concat<axis=0>(n, four)  y = Reshape(x, t)"
+    engine = hotroute.build(
+        model(f"(float[a, 4] x, float[b] z, int64[1] k) => (float[c, 4] y) {{ {body} }}", **SIZES), "cpu"
+    )
+    assert engine.run({"x": normal(6, 4), "z": normal(6), "k": np.array([6])})["y"].shape == (6, 4)
+    with pytest.raises(hotroute.Error, match="cannot be reshaped"):
+        engine.run({"x": normal(6, 4), "z": normal(5), "k": np.array([5])})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{SIZE_OF.format('x')}  t = Concat<axis=0>(n, four)  y = Reshape(x, t)",
+        f"{SIZE_OF.format('z')}  t = Concat<axis=0>(n, rest)  y = Reshape(x, t)",
+        "p = MatMul(x, z)  q = Div(p, root)  m = Mul(x, lowest)  y = Add(q, m)",
+        "r = Sqrt(root)  q = Div(x, r)  y = MatMul(q, z)",
+    ],
+)
+def test_ordinary_reshapes_and_scales_stay_fused(body):
+    proto = model(f"(float[a, 4] x, float[4, 4] z) => (float[c, d] y) {{ {body} }}", lowest=F(-3e38), **SIZES)
+    assert unsound_rewrites(Model.open(proto)).isdisjoint({"ReshapeFusion", "MatMulScaleFusion"})

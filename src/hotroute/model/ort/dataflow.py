@@ -1,9 +1,10 @@
 """What can be told of a model's tensors without running it: their types, and which depend on its inputs' values."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from hotroute.model.wiring import domain_of, nested_nodes, reads
 
@@ -24,6 +25,10 @@ def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for body in (proto.graph, *proto.functions):
         for node in body.node:
             yield from nested_nodes(node)
+
+
+def attributes_of(node: onnx.NodeProto) -> Mapping[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def opset_of(proto: onnx.ModelProto) -> int:

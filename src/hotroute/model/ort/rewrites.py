@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes
 from hotroute.model.ort.departures.pools import may_be_dilated
+from hotroute.model.ort.patterns import Wiring
 from hotroute.model.ort.session import norm_cancels
 from hotroute.model.weights import is_external, to_array
 
@@ -38,6 +39,11 @@ def unsound_rewrites(model: Model) -> frozenset[str]:
         off.add("Pad_Fusion")  # A pool's own padding is ignored, where the Pad's zeros count.
     if any(_is_float_layer_among_quantized(node, producers) for node in nodes):
         off.add("WeightBiasQuantization")  # It rounds the weights of a layer that the model leaves in float.
+    wiring = Wiring(producers, constants)
+    if any(map(wiring.has_extreme_scale, nodes)):
+        off.add("MatMulScaleFusion")
+    if any(map(wiring.has_unchecked_size, nodes)):
+        off.add("ReshapeFusion")
     if "ReduceMean" in operators:
         roots = (node for node in nodes if node.op_type == "Sqrt")
         if any(_only_resembles_a_norm(root, producers, constants) for root in roots) or norm_cancels():
