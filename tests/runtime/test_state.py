@@ -379,3 +379,36 @@ def test_a_fault_leaves_state_that_is_replaced_or_only_read(device_name):
     with pytest.raises(Error, match="out of range"):
         context.run({"id": ints(99)})
     assert_close(context.state(), state | {"h": case.expected({"id": ints(1)} | state)["g"]}, 1e-6)
+
+
+@pytest.mark.parametrize("measure", ["time", "profile"])
+@pytest.mark.parametrize("following", ["Add(past, x)", "TensorScatter<axis=1>(past, x, at)"])
+def test_timing_leaves_the_state_though_a_bound_input_has_changed(following, measure):
+    text = f"""(float[1, 1, 2] x, int64[1] at, float[1, 4, 2] past) => (float[1, 4, 2] y, float[1, 4, 2] next) {{
+        next = {following}  y = Neg(next)
+    }}"""
+    case, inputs = Case(text, {}, [], opset=24), {"x": normal(1, 1, 2), "at": ints(0)}
+    context, y = hotroute.build(case.model, "sim", state={"past": "next"}).context(), np.zeros((1, 4, 2), np.float32)
+    state = {"past": case.expected(inputs | {"past": np.zeros_like(y)})["next"]}
+    for name, array in (inputs | {"y": y}).items():
+        context.bind(name, array)
+    context.enqueue()
+    inputs["x"] += 5
+    inputs["at"] += 1
+    getattr(context, measure)()
+    assert_close(context.state(), state, 0)
+    context.enqueue()
+    assert_close({"y": y}, {"y": case.expected(inputs | state)["y"]}, 0)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_timing_leaves_a_random_state(has_room, device_name, monkeypatch):
+    text = "(float[8] past) => (float[8] next) { noise = RandomUniformLike(past)  next = Add(past, noise) }"
+    context = hotroute.build(Case(text, {}, []).model, device_name, state={"past": "next"}).context()
+    context.run({})
+    before = context.state()
+    if not has_room:
+        monkeypatch.setattr(context._device, "free_bytes", lambda: 0)
+    context.time(2)
+    assert before["past"].all()
+    assert_close(context.state(), before, 0)

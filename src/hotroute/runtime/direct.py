@@ -1,6 +1,7 @@
 """The context of a plan that runs wholly on the GPU."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class DirectContext(ProgramContext):
         check_runs(runs)
         with self._lock:
             schedule = self._current or self._resolve(self._stream.handle)
-            with self._checked_run() as stream:
+            with self._measured_run() as stream:
                 while not schedule.captured:  # A graph's first launch also uploads it, so that one is not timed.
                     schedule(stream)
                 return self._device.time(schedule, runs, stream)
@@ -75,8 +76,11 @@ class DirectContext(ProgramContext):
     def profile(self) -> list[float]:
         with self._lock:
             schedule = self._current or self._resolve(self._stream.handle)
-            with self._checked_run() as stream:
+            with self._measured_run() as stream:
                 return step_times(self._device, schedule, self._plan.weights.memory.nbytes, stream)
+
+    def _measured_run(self) -> AbstractContextManager[int]:
+        return self._checked_run()
 
     def _rebound(self, name: str) -> None:
         self._current = None

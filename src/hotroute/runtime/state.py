@@ -11,7 +11,7 @@ from hotroute.core.feeds import bind_sizes, bind_values
 from hotroute.core.sizes import Dim, Shape, Size, Sizes, bounds, evaluate, symbols_in
 from hotroute.core.tensors import Array, Feed
 from hotroute.plan.program import Program
-from hotroute.runtime.device import Device
+from hotroute.runtime.device import Device, Memory
 from hotroute.runtime.loaded import check_guards, no_profile
 from hotroute.runtime.schedule import Placement, Storage
 
@@ -81,6 +81,10 @@ class KeptState:
     def moves(self) -> bool:
         """Whether a run changes shapes, addresses or lengths, so that the host must take part in each."""
         return bool(self._spare) or any(self._capacities.values()) or any(p.lengths for p in self._profiles)
+
+    @property
+    def memories(self) -> list[Memory]:
+        return list(self._memory.values())
 
     def step(self, passed: Shapes, given: Shapes, values: Feed) -> Step:
         """What the first profile that takes these inputs would do. `given` has state that is to be replaced."""

@@ -18,6 +18,7 @@ from hotroute.runtime.direct import DirectContext
 from hotroute.runtime.loaded import LoadedPlan
 from hotroute.runtime.mailbox import MOST_BYTES, Mailbox
 from hotroute.runtime.schedule import Placement, Schedule, check_apart
+from hotroute.runtime.snapshot import preserved
 from hotroute.runtime.state import KeptState, Step
 
 _LENGTHS = ""
@@ -135,6 +136,12 @@ class StatefulContext(DirectContext):
 
     def _resolve(self, stream: int) -> Schedule:
         raise nothing_to_repeat()
+
+    @contextmanager
+    def _measured_run(self) -> Iterator[int]:
+        """Repeating the last run may write another state: a bound input may have changed, or the model is random."""
+        with self._checked_run() as stream, preserved(self._device, self._state.memories, stream):
+            yield stream
 
     def _collect_faults(self) -> None:
         self._wait(self._stream.handle)
