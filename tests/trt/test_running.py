@@ -97,6 +97,41 @@ def test_the_profiler_reports_the_inspectors_layers(engine):
     assert layers[0]["Name"] in inspector.get_layer_information(0, trt.LayerInformationFormat.ONELINE)
 
 
+def profiled(device, model, x, call, has_profiler=True):
+    """What three runs leave in the one buffer of an input and an output."""
+    engine = Script(device).parse(model).load()
+    context, buffer, results = engine.create_execution_context(), buffer_for(engine, "x", x), []
+    context.profiler, context.enqueue_emits_profile = trt.Profiler() if has_profiler else None, call != "later"
+    for name in engine:
+        context.set_tensor_address(name, buffer.address)
+    for _ in range(3):
+        buffer.write(x)
+        assert context.execute_v2([buffer.address] * 2) if call == "waiting" else context.execute_async_v3(0)
+        if call == "later":
+            assert context.report_to_profiler()
+        results.append(buffer.read())
+    return np.array(results)
+
+
+@pytest.mark.parametrize("call", ["waiting", "enqueued", "later"])
+@pytest.mark.parametrize("device", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_profiler_does_not_change_an_output_that_lies_on_its_input(device, call):
+    model = onnx_text("(float[4] x) => (float[4] y) { y = Add(x, one) }", one=np.float32(1))
+    assert_array_equal(profiled(device, model, x := normal(4), call), [x + 1] * 3)
+
+
+@pytest.mark.parametrize("call", ["waiting", "enqueued"])
+def test_a_profiler_does_not_take_an_output_for_indices(device_name, call):
+    text = "(int32[2] x) => (int32[2] y) { rows = Abs(x)  y = Gather(table, rows) }"
+    model = onnx_text(text, table=np.int32([70, 80, 90]))
+    assert_array_equal(profiled(device_name, model, np.int32([2, 0]), call), [[90, 70]] * 3)
+
+
+def test_a_profiler_does_not_change_seeded_noise(device_name):
+    model = onnx_text("(float[4] x) => (float[4] y) { y = RandomUniformLike<seed=3.0>(x) }")
+    assert_array_equal(*(profiled(device_name, model, normal(4), "waiting", is_on) for is_on in (True, False)))
+
+
 def test_bfloat16_crosses_the_boundary(device_name):
     s, x = Script(device_name), normal(2, 8).astype(ml_dtypes.bfloat16)
     assert_array_equal(s.output(s.network.add_unary(s.input(x), trt.UnaryOperation.NEG)).run()["y"], -x)

@@ -6,10 +6,12 @@ import math
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 
 from hotroute.core.engine import Context
 from hotroute.core.errors import Error
 from hotroute.core.feeds import bind_sizes, unknown_name
+from hotroute.core.tensors import Feed
 from hotroute.runtime.arrays import host_view
 from hotroute.runtime.context import ProgramContext
 from hotroute.trt.enums import ErrorCodeTRT, ProfilingVerbosity
@@ -57,6 +59,8 @@ class IExecutionContext(Recording):
         self._engine, self._memory, self._logger = engine, engine._memory, engine._logger
         self.error_recorder = engine.error_recorder
         self._made: Context | None = None
+        self._timed: Context | None = None
+        """The profiler's own, so that its runs write nothing of the script's and draw none of its random numbers."""
         self._arena = Allocation(0, 0) if is_user_managed else None
         """The script's memory for the tensors between layers."""
         self._addresses: dict[str, int] = {}
@@ -227,10 +231,11 @@ class IExecutionContext(Recording):
 
     def execute_async_v3(self, stream_handle: int) -> bool:
         """Enqueues a run, and raises for a fault in any that has finished. Without a GPU, that includes this one."""
-        self._run(as_address(stream_handle, "The stream"))
-        self._check(wait=False)
+        stream = as_address(stream_handle, "The stream")
         if self.profiler is not None and self.enqueue_emits_profile:
-            self.report_to_profiler()
+            return self._run_and_report(stream)
+        self._run(stream)
+        self._check(wait=False)
         return True
 
     def execute_v2(self, bindings: Sequence[int]) -> bool:
@@ -239,18 +244,45 @@ class IExecutionContext(Recording):
             raise Error(f"execute_v2 got {len(bindings)} addresses; give one for each of {list(self._engine)}")
         for name, address in zip(self._engine, bindings, strict=True):
             self.set_tensor_address(name, address)
+        if self.profiler is not None:
+            return self._run_and_report(0)
         self._run(0)
         self._memory.synchronize(0)
         self._check(wait=True)
-        if self.profiler is not None:
-            self.report_to_profiler()
         return True
 
     def report_to_profiler(self) -> bool:
-        """Times each layer by running again on the last run's addresses, which must still be valid, and waits."""
+        """Times each layer on the last run's inputs, whose addresses must still be valid, and waits."""
         if self.profiler is None:
             raise Error("There is no profiler to report to; set context.profiler first")
-        times = self._context.profile() if isinstance(self._context, ProgramContext) else [self._context.time(1)]
+        if self._last_inputs is None:
+            raise Error("There is no run to report on; call execute_v2 or execute_async_v3 first")
+        with self._context.paused() if isinstance(self._context, ProgramContext) else nullcontext():
+            feed = self._read_inputs(self._last_inputs, self._last_addresses, 0)
+        return self._report(feed)
+
+    def _run_and_report(self, stream: int) -> bool:
+        """The inputs are copied first, since an output may lie on one."""
+        inputs = self._stored_inputs()
+        feed = self._read_inputs(inputs, {name: self._address(name, shape) for name, shape in inputs.items()}, stream)
+        self._run(stream)
+        self._memory.synchronize(stream)
+        self._check(wait=True)
+        return self._report(feed)
+
+    def _read_inputs(self, inputs: Shapes, addresses: Mapping[str, int], stream: int) -> Feed:
+        types = self._engine._stored_types
+        return {name: self._memory.read(addresses.get(name, 0), s, types[name], stream) for name, s in inputs.items()}
+
+    def _report(self, feed: Feed) -> bool:
+        assert self.profiler is not None
+        context = self._timed = self._timed or self._engine._engine.context()
+        copies = {name: self._memory.allocate(max(array.nbytes, 1)) for name, array in feed.items()}
+        for name, array in feed.items():
+            self._memory.write(copies[name].address, array)
+            context.bind(name, self._memory.view(copies[name].address, array.shape, array.dtype))
+        self._memory.synchronize(0)
+        times = context.profile() if isinstance(context, ProgramContext) else [context.time(1)]
         for layer, milliseconds in zip(self._engine._shapes.layers(self._last_inputs), times, strict=True):
             self.profiler.report_layer_time(layer["Name"], milliseconds)
         return True
@@ -271,6 +303,7 @@ class IExecutionContext(Recording):
         self._resolved: tuple[Shapes, Mapping[str, tuple[int, ...]]] | None = None
         self._last_inputs: Shapes | None = None
         self._last_shapes: Shapes = {}
+        self._last_addresses: dict[str, int] = {}
 
     def _lend_arena(self) -> None:
         if self._arena is not None and isinstance(self._made, ProgramContext):
@@ -346,7 +379,7 @@ class IExecutionContext(Recording):
                     self._bind(name, self._output_address(name, shapes[name], stream), shapes[name])
             context.enqueue(stream)
             self._is_current = not (self._allocators or self._listener or engine._metadata.shape_inputs)
-        self._last_inputs, self._last_shapes = inputs, shapes
+        self._last_inputs, self._last_shapes, self._last_addresses = inputs, shapes, dict(self._addresses)
         for name in watched:
             assert self._listener is not None
             dtype, address = data_type(engine._stored_types[name], name), self._debug_memory[name].address
