@@ -96,3 +96,12 @@ def test_a_fault_that_a_kernel_meets_fails_the_command(folder, device_name):
 )
 def test_commands_in_the_style_of_public_projects(folder, line):
     assert folder.run(f"{line} --saveEngine=a.plan", device="sim").verdict == "PASSED"
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_an_output_that_overflows_float16_fails(folder, device):
+    (folder.inputs[0] * 1e6).tofile("big.raw")
+    for file, verdict in (("x0.raw", "PASSED"), ("big.raw", "FAILED")):
+        outcome = folder.run(f"--shapes=x:4x32 --outputIOFormats=fp16:chw --loadInputs=x:{file}", device=device)
+        assert outcome.verdict == verdict
+    assert "does not fit in float16" in outcome.err

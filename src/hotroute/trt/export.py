@@ -25,6 +25,7 @@ from hotroute.trt.graph import OLDEST_OPSET, Graph, ILayer, ITensor, naming_in_e
 from hotroute.trt.inference import Axis, value_info
 from hotroute.trt.layers.control import BoundaryLayer, IAssertionLayer
 from hotroute.trt.metadata import ASSERTION_OUTPUT, DEBUG_OUTPUT, LayerWeights, Metadata, ShapeInput
+from hotroute.trt.narrowing import CHECKING_OPSET, checked_cast, is_checked
 from hotroute.trt.writer import ADDED, Writer, rename
 
 ShapeValues: TypeAlias = Mapping[str, Sequence[int]]
@@ -51,12 +52,12 @@ def export(
 ) -> Exported:
     graph.types.clear()  # A script may have changed a setting in place.
     _check_interface(graph, shape_values)
-    return _Exporter(graph, shape_values).export(metadata, weight_names, device)
+    return _Exporter(graph, shape_values, device).export(metadata, weight_names)
 
 
 class _Exporter:
-    def __init__(self, graph: Graph, shape_values: ShapeValues) -> None:
-        self._graph, self._shape_values = graph, shape_values
+    def __init__(self, graph: Graph, shape_values: ShapeValues, device: str) -> None:
+        self._graph, self._shape_values, self._device = graph, shape_values, device
         self._parsed = [layer for layer in graph.layers if layer._node]
         self._nodes: dict[ILayer, list[str]] = {}
         self._enclosed: dict[ILayer, list[str]] = {}
@@ -67,7 +68,7 @@ class _Exporter:
         self._proto = self._parsed_part() if graph.parsed else graph.empty_model()
         self._w = Writer(self._proto)
 
-    def export(self, metadata: Metadata, weight_names: Sequence[tuple[Array, str]], device: str) -> Exported:
+    def export(self, metadata: Metadata, weight_names: Sequence[tuple[Array, str]]) -> Exported:
         graph, w, main = self._graph, self._w, self._proto.graph
         parsed_nodes = onnx.GraphProto(node=main.node).node
         del main.node[:]
@@ -100,7 +101,7 @@ class _Exporter:
             layer_metadata={n: str(x.metadata) for x, names in self._nodes.items() if x.metadata for n in names},
         )
         metadata.store(self._proto)
-        python_plugins.state_device(self._proto, device)
+        python_plugins.state_device(self._proto, self._device)
         canonicalize(self._proto)
         lean, weights = detach_weights(self._proto, CarriedData(graph.parsed.source.weights) if graph.parsed else None)
         state_types(lean, shapes=False)
@@ -117,7 +118,7 @@ class _Exporter:
             self._nodes[layer] = [node.name]
         if not (opsets := [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]):
             proto.opset_import.extend(graph.empty_model().opset_import)
-        elif opsets[0] < OLDEST_OPSET and self._adds_more_than_casts:
+        elif (opsets[0] < OLDEST_OPSET and self._adds_more_than_casts) or (opsets[0] < CHECKING_OPSET and self._checks):
             return _upgraded(proto, graph, opsets[0])
         return proto
 
@@ -126,6 +127,11 @@ class _Exporter:
         ends = (*self._graph.inputs, *self._graph.outputs)
         is_converted = any(TensorFormat.LINEAR not in t._formats or _int8_scale(t) for t in ends)
         return len(self._parsed) < len(self._graph.layers) or is_converted or bool(self._shape_values)
+
+    @property
+    def _checks(self) -> bool:
+        inputs = any(is_checked(t._outer_dtype, t._dtype) for t in self._graph.inputs)
+        return inputs or any(is_checked(t._dtype, t._outer_dtype) for t in self._graph.outputs)
 
     def _write(self, layer: ILayer) -> None:
         first = len(self._w.node_names)
@@ -150,7 +156,8 @@ class _Exporter:
             self._declare(given, tensor.name, outer, packing.stored_shape(tensor._axes) if packing else shape)
         )
         if given != tensor._key:
-            value = w.cast(packing.unpack(w, value, tensor._rank) if packing else value, outer, dtype)
+            value = packing.unpack(w, value, tensor._rank) if packing else value
+            value = checked_cast(w, value, outer, dtype, BOUNDARY + tensor.name, self._device)
             value = w.op("Mul", value, w.constant(scale, dtype)) if (scale := _int8_scale(tensor)) else value
             w.name_result(value, tensor._key)
 
@@ -172,7 +179,11 @@ class _Exporter:
         if scale := _int8_scale(tensor):
             codes = w.op("Round", w.op("Div", value, w.constant(scale, dtype)))
             value = w.op("Clip", codes, w.constant(-128, dtype), w.constant(127, dtype))
-        value = w.cast(value, dtype, tensor._outer_dtype)
+            value = w.cast(value, dtype, tensor._outer_dtype)
+        elif is_float(dtype) and tensor._outer_dtype.name == "int8":
+            raise Error(f"Output {tensor.name!r} needs a range to be int8; set its dynamic_range, or use add_cast")
+        else:
+            value = checked_cast(w, value, dtype, tensor._outer_dtype, BOUNDARY + tensor.name, self._device)
         if packing := self._packing(tensor):
             value, shape = packing.pack(w, value, tensor._rank), packing.stored_shape(tensor._axes)
         self._proto.graph.output.append(self._declare(value, tensor.name, tensor._outer_dtype, shape))
