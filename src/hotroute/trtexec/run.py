@@ -75,26 +75,42 @@ def run_once(arguments: Arguments) -> None:
     else:
         engine = open_plan(plan, device, lazy=flags.WEIGHT_BUDGET in arguments)
     log.info("Engine %s in %g sec.", "loaded" if plan_file else "built", time.monotonic() - start)
-    if not plan_file:
-        save(arguments, engine)
-    is_sampled = flags.REFIT_FROM in arguments and workload.is_loaded
-    engine = refitted(arguments, engine, (feeds or workload.feeds()) if is_sampled else ())
-    _limit_weights(arguments[flags.WEIGHT_BUDGET], unwrapped(engine))
-    failures = _check(workload, engine, feeds)
+    try:
+        is_sampled = flags.REFIT_FROM in arguments and workload.is_loaded
+        engine = refitted(arguments, engine, (feeds or workload.feeds()) if is_sampled else ())
+        _limit_weights(arguments[flags.WEIGHT_BUDGET], unwrapped(engine))
+        failures = _check(workload, engine, feeds)
+    except (Error, OSError, MemoryError, KeyboardInterrupt):
+        _set_aside(arguments, engine)
+        raise
+    if failures:
+        _set_aside(arguments, engine)
+    elif not plan_file:
+        save(arguments, engine, arguments[flags.SAVE_ENGINE])
     report(workload, engine, feeds, device)
     if failures:
         raise Error(f"The accuracy check failed: {'; '.join(failures)}")
 
 
-def save(arguments: Arguments, engine: Engine) -> None:
+def save(arguments: Arguments, engine: Engine, path: Path | None) -> None:
     """With no file to save to, a temporary one gives the size."""
     with scratch_folder() as folder:
-        path = arguments[flags.SAVE_ENGINE] or Path(folder, "engine.plan")
+        path = path or Path(folder, "engine.plan")
         if is_stripped(arguments):
             save_stripped(engine, path)
         else:
             engine.save(path)
         log.info("Created engine with size: %g MiB", path.stat().st_size / 2**20)
+
+
+def _set_aside(arguments: Arguments, engine: Engine) -> None:
+    """Keeps a build that did not pass, since the fault may lie in the samples or the threshold."""
+    if path := arguments[flags.SAVE_ENGINE]:
+        try:
+            save(arguments, engine, aside := Path(f"{path}.failed"))
+            log.warning("The engine did not pass, so it is saved as %s, and %s is not written", aside, path)
+        except Error as error:
+            log.warning("%s", error)
 
 
 def report(workload: RunWorkload, engine: Engine, feeds: Sequence[Feed], device: str) -> None:
@@ -169,6 +185,8 @@ def _check(workload: RunWorkload, engine: Engine, feeds: Sequence[Feed]) -> list
             if not verdict.passed:
                 complaint = verdict.complaint.removesuffix(" (sample 0)")
                 failures.append(f"in pair {number}, {complaint}" if len(feeds) > 1 else complaint)
+    elif feeds and flags.SAVE_ENGINE in arguments:
+        engine.run(feeds[-1])  # A fault in a kernel raises.
     return failures
 
 

@@ -140,7 +140,7 @@ def run_sweep(arguments: Arguments, command: Sequence[str], resuming: bool) -> N
         _log_count(result.trials)
         raise Error("No route of the expression passed; only the default route did, which is not among those tried")
     if flags.SAVE_ENGINE in arguments:
-        save(arguments, result.engine)
+        save(arguments, result.engine, arguments[flags.SAVE_ENGINE])
     try:
         report(workload, result.engine, feeds, device)
     finally:
