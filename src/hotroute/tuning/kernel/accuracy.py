@@ -43,7 +43,7 @@ def _worst(actual: Array, reference: Array) -> float:
         return float(np.count_nonzero(actual != reference))
     info = ml_dtypes.finfo(reference.dtype)  # type: ignore[no-untyped-call]
     # Two thirds of the type's digits must agree, which leaves room for a sum taken in another order.
-    tolerance = float(info.eps) ** (2 / 3)
+    tolerance: float = float(info.eps) ** (2 / 3)
     finite = np.isfinite(reference := _widened(reference))
     error, size = np.abs(_widened(actual[finite]) - reference[finite]), np.abs(reference[finite])
     if not error.any():
