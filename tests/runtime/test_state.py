@@ -285,24 +285,10 @@ def test_a_cache_that_grows_on_its_first_axis_starts_empty(joining, any_device):
         assert_close(context.run(inputs), expected, 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("joining", "lengths"), [*((each, (1, 2, 8)) for each in JOININGS), ("concat", (1, 1, 1))], ids=str
-)
-def test_a_cache_whose_profile_has_no_empty_one_must_be_given(joining, lengths, any_device):
-    case, profile = averaging(1, JOININGS[joining]), {"past": [(1, length, 2) for length in lengths]}
+def test_a_cache_starts_at_the_least_size_that_its_profile_asks_for(any_device):
+    case, profile = averaging(1), {"past": [(1, length, 2) for length in (1, 2, 8)]}
     context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=profile).context()
-    inputs = {"x": np.full((1, 1, 2), 6, np.float32)}
-    with pytest.raises(Error, match=r"'past' has shape \[1, 0, 2\]"):
-        context.run(inputs)
-    inputs["past"] = np.full((1, 1, 2), 2, np.float32)
-    assert_close(context.run(inputs), {"y": case.expected(inputs)["y"]}, 1e-6)
-
-
-def test_a_cache_of_unstated_rank_is_not_given_a_row(any_device):
-    case, profile = averaging(0), {"past": ((1, 2), (2, 2), (8, 2))}
-    case.model.graph.input[0].type.tensor_type.ClearField("shape")
-    context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=profile).context()
-    assert context.state()["past"].shape == (0, 2)
+    np.testing.assert_array_equal(context.state()["past"], np.zeros((1, 1, 2), np.float32), strict=True)
 
 
 def test_rows_that_attention_never_reads_may_start_as_zeros(any_device):

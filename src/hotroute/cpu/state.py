@@ -11,7 +11,7 @@ from hotroute.model.growth import grows
 
 
 def initial_state(model: Model, options: BuildOptions, passed: Feed) -> dict[str, Array]:
-    """Zeros. An axis that grows is empty. Any other has the size that `passed` gives it, or its least in a profile."""
+    """Zeros. An open axis is as short as a profile allows, unless it does not grow and `passed` gives its size."""
     state, named, batches = dict(options.state), dict[object, int](), set[object]()
     for declared in model.inputs:
         if declared.name in passed and declared.shape:
@@ -30,8 +30,8 @@ def initial_state(model: Model, options: BuildOptions, passed: Feed) -> dict[str
             if size in named and (size in batches or outputs[state[declared.name]][axis : axis + 1] == (size,)):
                 size = named[size]
             if not isinstance(size, int):
-                size = min((each[axis] for each in least), default=int(axis == 0))
-                size = 0 if size and grows(model, options, declared.name, axis) else size
+                is_batch = not least and axis == 0 and not grows(model, declared.name, axis)
+                size = min((each[axis] for each in least), default=int(is_batch))
             shape.append(size)
         found[declared.name] = np.zeros(shape, declared.outer_type(options.io))
     return found

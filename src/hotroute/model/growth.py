@@ -7,36 +7,31 @@ from weakref import WeakKeyDictionary
 import onnx
 import onnx.inliner
 
-from hotroute.core.options import BuildOptions
 from hotroute.model.model import Model
 
 _PASTS = {"Attention": slice(4, 6), "MultiHeadAttention": slice(6, 8)}
 """The operands that these extend along their last axis but one."""
 _KEEPING_AXES = ("Slice", "Cast", "Identity")
 
-_found: WeakKeyDictionary[Model, set[tuple[str, int, str]]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[Model, set[tuple[str, int]]] = WeakKeyDictionary()
 
 
-def grows(model: Model, options: BuildOptions, name: str, axis: int) -> bool:
-    """Whether an open axis of a state input does. One that the profiles hold at one size is taken for a window."""
+def grows(model: Model, name: str, axis: int) -> bool:
+    """Whether an open axis of a state input does."""
     if model not in _found:
-        _found[model] = set(_joined(model, {each: len(x[0]) for p in options.profiles for each, x in p.items()}))
-    results = {result for *place, result in _found[model] if place == [name, axis]}
-    sizes = {shape[axis] for profile in options.profiles for shape in profile.get(name, ())}
-    return dict(options.state)[name] in results if len(sizes) == 1 else bool(results)
+        _found[model] = set(_joined(model))
+    return (name, axis) in _found[model]
 
 
-def _joined(model: Model, ranks: Mapping[str, int]) -> Iterator[tuple[str, int, str]]:
-    """Each input and axis that is extended, with the result if a `Concat` makes it. Inference follows the axes."""
+def _joined(model: Model) -> Iterator[tuple[str, int]]:
+    """Each input and axis that is extended. Inference follows the axes."""
     proto, places = onnx.inliner.inline_local_functions(model.proto), {}
     for graph in _graphs(proto.graph):
         del graph.value_info[:]
         for value in (value for value in graph.output if value.type.HasField("tensor_type")):
             value.type.tensor_type.ClearField("shape")
     for value in proto.graph.input:
-        dims = value.type.tensor_type.shape.dim
-        dims.extend([onnx.TensorShapeProto.Dimension()] * (ranks.get(value.name, 0) - len(dims)))
-        for axis, size in enumerate(dims):
+        for axis, size in enumerate(value.type.tensor_type.shape.dim):
             if size.dim_value <= 0:
                 size.dim_param = f"{value.name} {axis}"
                 places[size.dim_param] = value.name, axis
@@ -48,12 +43,12 @@ def _joined(model: Model, ranks: Mapping[str, int]) -> Iterator[tuple[str, int, 
     sources = {node.output[0]: node.input[0] for node in nodes if node.op_type in _KEEPING_AXES}
     for node in nodes:
         if node.op_type == "Concat":
-            operands, axis, result = node.input[:], next((a.i for a in node.attribute), 1), node.output[0]
+            operands, axis = node.input[:], next((a.i for a in node.attribute), 1)
         else:
-            operands, axis, result = node.input[_PASTS.get(node.op_type, slice(0))], -2, ""
+            operands, axis = node.input[_PASTS.get(node.op_type, slice(0))], -2
         for shape in (shapes.get(_origin(operand, sources), ()) for operand in operands):
             if -len(shape) <= axis < len(shape) and shape[axis].dim_param in places:
-                yield *places[shape[axis].dim_param], result
+                yield places[shape[axis].dim_param]
 
 
 def _origin(name: str, sources: Mapping[str, str]) -> str:

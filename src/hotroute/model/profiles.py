@@ -139,7 +139,7 @@ def _signature(model: Model, profile: Profile, options: BuildOptions, warn: bool
         for name in open_symbols:
             ranges[name] = _chosen_range(axes, name, [sizes[name] for sizes in seen], windowed)
             places = [(declared.name, axis) for declared, axis in axes.places[name]]
-            if all(each in state and (axis or grows(model, options, each, axis)) for each, axis in places):
+            if all(each in state and (axis or grows(model, each, axis)) for each, axis in places):
                 ranges[name] = (0, *ranges[name][1:])  # A cache starts empty, not with a row of zeros.
         _log.log(
             logging.WARNING if warn else logging.DEBUG,

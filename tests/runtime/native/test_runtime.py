@@ -138,15 +138,6 @@ def test_a_decoder_keeps_its_state_as_python_does(make, tmp_path):
         assert_same_bits(context.run(feed := decoders.feed(case, 0, 1)), reference.run(feed))
 
 
-def test_a_reset_empties_a_cache_whose_profile_has_no_empty_one(tmp_path):
-    case = decoders.concatenating()
-    python = hotroute.build(case.model, "cuda", state=decoders.STATE, profile=decoders.profile(case, past=(1, 4, 7)))
-    with Engine(saved(python, tmp_path)) as engine, Context(engine) as context:
-        assert {array.shape for array in context.state().values()} == {(2, 2, 0, 16)}
-        with refused(INVALID, "is 0, but must be in the range 1 to 7"):
-            context.run(decoders.feed(case, 1, 1))
-
-
 def test_state_that_trades_buffers_follows_runs_on_any_stream(tmp_path):
     python, streams = built(SUMMING), [gpu().stream() for _ in range(5)]
     with Engine(saved(python, tmp_path)) as engine, Context(engine) as context:

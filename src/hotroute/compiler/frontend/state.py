@@ -30,7 +30,6 @@ def with_state(graphs: Sequence[Graph], pairs: Sequence[tuple[str, str]]) -> lis
         tensors = [_Tensor(profile, name, output) for profile in profiles]
         growing = sorted({axis for tensor in tensors for axis in tensor.changing})
         least = {axis: min(bounds(tensor.spec.shape[axis])[0] for tensor in tensors) for axis in growing}
-        least |= {axis: 0 for axis in growing if any(tensor.gains_rows(axis) for tensor in tensors)}
         writes = [tensor.write(growing) for tensor in tensors]
         room = {a: max(largest(s[a]) for t in tensors for s in (t.spec.shape, t.value.shape)) for a in growing}
         for tensor, write in zip(tensors, writes, strict=True):
@@ -140,19 +139,6 @@ class _Tensor:
             raise Error(f"The values of input {name!r} decide shapes, so it cannot be state; pass it to each run")
         sizes = zip(self._resolved(self.spec.shape), self._resolved(stored.shape), strict=True)
         self.changing = [axis for axis, (before, after) in enumerate(sizes) if before != after]
-
-    def gains_rows(self, axis: int) -> bool:
-        """Whether what it holds along `axis` counts as earlier rows. That of a broadcast or a padded cache does not."""
-        value = self.value
-        before, after = self._resolved((self.spec.shape[axis], value.shape[axis]))
-        if isinstance(value, ir.Update) or axis not in self.changing:
-            return False
-        own = set(symbols_in([self.spec.shape[axis], before]))
-        joins = (node for node in self.profile.graph.nodes if isinstance(node, ir.Concat))
-        joined = (arg.shape[node.axis] for node in joins for arg in node.args)
-        appends = isinstance(value, ir.Concat) and value.axis == axis and any(map(self._is_input, value.args))
-        outgrows = bool(own) and always_le(before + 1, after)
-        return appends or outgrows or not own.isdisjoint(symbols_in(joined))
 
     def write(self, growing: Sequence[int]) -> Node | None:
         """An update that makes the next value and destroys nothing that is still read, or the unchanged input."""

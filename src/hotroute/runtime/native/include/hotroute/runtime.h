@@ -122,8 +122,8 @@ HOTROUTE_API hotroute_status hotroute_enqueue(hotroute_context *context, void *s
    With `wait` it first waits for those runs. Without, it sees only what the GPU has flagged so far. */
 HOTROUTE_API hotroute_status hotroute_check(hotroute_context *context, int wait);
 
-/* These wait for the context's runs. A reset empties growing axes, and takes all else to zeros. `data` is host memory,
-   dense at the tensor's shape. */
+/* These wait for the context's runs. A reset takes growing axes to their least size, and all else to zeros. `data` is
+   host memory, dense at the tensor's shape. */
 HOTROUTE_API hotroute_status hotroute_reset_state(hotroute_context *context);
 HOTROUTE_API hotroute_status hotroute_read_state(hotroute_context *context, int tensor, void *data, size_t bytes);
 HOTROUTE_API hotroute_status hotroute_write_state(hotroute_context *context, int tensor, const hotroute_shape *shape,
