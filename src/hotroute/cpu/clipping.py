@@ -16,8 +16,9 @@ import onnx
 from onnx import helper
 
 from hotroute.core.tensors import FLOAT32, Array, Feed
-from hotroute.cpu.layers import attributes_of, operator
+from hotroute.cpu.layers import operator
 from hotroute.model import Model
+from hotroute.model.ort.dataflow import attributes_of
 from hotroute.model.weights import to_array
 
 PREFIX = "hotroute.int8/guard/"

@@ -14,13 +14,13 @@ from hotroute.core.options import BuildOptions
 from hotroute.cpu import quantize, range_guard
 from hotroute.cpu.clipping import Results
 from hotroute.cpu.knobs import BALANCE, KEEP_SENSITIVE, PER_CHANNEL, PRECISION, PROVIDER, RANGES, REDUCE_RANGE
-from hotroute.cpu.layers import Layer, find_layers, opset
+from hotroute.cpu.layers import Layer, find_layers
 from hotroute.cpu.measurements import Measured, Measurements
 from hotroute.cpu.quantize import Int8Recipe
 from hotroute.cpu.range_guard import FloatWatch, ResultWatch, Watch
 from hotroute.model import Model
 from hotroute.model.ort import Inputs
-from hotroute.model.ort.dataflow import carrying_integers, element_types
+from hotroute.model.ort.dataflow import carrying_integers, element_types, opset
 from hotroute.model.ort.session import saturates
 from hotroute.model.wiring import named_nodes
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import FLOAT32, Array
 from hotroute.model import Model
+from hotroute.model.ort.dataflow import attributes_of
 from hotroute.model.weights import to_array
 from hotroute.model.wiring import reads
 
@@ -59,10 +57,6 @@ class Layer:
     def channels_key(self) -> str:
         """Names its input's channels. Layers with the same key share statistics, balancing and rounding."""
         return f"{self.channel_axis}:{self.node.input[0]}"
-
-
-def opset(model: Model) -> int:
-    return max((entry.version for entry in model.proto.opset_import if entry.domain in _STANDARD), default=0)
 
 
 def operator(node: onnx.NodeProto) -> str | None:
@@ -112,7 +106,3 @@ def find_layers(model: Model) -> tuple[Layer, ...]:
 
 def _roundable(array: Array) -> bool:
     return bool(array.dtype == FLOAT32 and array.size and np.isfinite(array).all())
-
-
-def attributes_of(node: onnx.NodeProto) -> Mapping[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}

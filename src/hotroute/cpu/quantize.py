@@ -17,9 +17,10 @@ from onnx import helper, numpy_helper
 
 from hotroute.core.tensors import Array
 from hotroute.cpu.calibrate import Moments, Ranges
-from hotroute.cpu.layers import Layer, operator, opset
+from hotroute.cpu.layers import Layer, operator
 from hotroute.cpu.shrinking import shrinking
 from hotroute.model import Model
+from hotroute.model.ort.dataflow import opset
 from hotroute.model.quantization.balancing import Balance, balance, bias_correction
 from hotroute.model.quantization.rounding import codes, column_scales, usable
 from hotroute.model.weights import reference_to

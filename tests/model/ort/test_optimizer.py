@@ -301,3 +301,11 @@ def test_a_reshape_to_an_impossible_shape_fails(size):
 def test_ordinary_reshapes_and_scales_stay_fused(body):
     proto = model(f"(float[a, 4] x, float[4, 4] z) => (float[c, d] y) {{ {body} }}", lowest=F(-3e38), **SIZES)
     assert unsound_rewrites(Model.open(proto)).isdisjoint({"ReshapeFusion", "MatMulScaleFusion"})
+
+
+def test_patterns_are_sought_in_a_function_whose_constant_is_an_attribute():
+    proto = model("""(float[2, 2] x) => (float[2, 2] y) { y = own.Scaled<k = 2.0>(x) }
+        <domain: "own", opset_import: ["": 18]>
+        Scaled<k>(v) => (r) { s = Constant<value_float: float = @k>()  a = Mul(v, s)  r = MatMul(a, v) }""")
+    x = normal(2, 2)
+    np.testing.assert_allclose(hotroute.build(proto, "cpu").run({"x": x})["y"], 2 * x @ x, 1e-5)

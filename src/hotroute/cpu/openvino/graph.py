@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import Array
 from hotroute.model import Model
+from hotroute.model.ort.dataflow import attributes_of, opset
 from hotroute.model.ort.inlining import inlined
 from hotroute.model.weights import to_array
 from hotroute.model.wiring import domain_of, live_nodes
@@ -55,7 +56,7 @@ class NamedNode:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        values = {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
+        values = attributes_of(self.proto)
         return {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in values.items()}
 
     @property
@@ -78,7 +79,7 @@ class TypedGraph:
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError) as error:
             raise Refused(f"ONNX cannot infer the model's types ({' '.join(str(error).split())})") from error
         self.model = Model(proto, model.weights)
-        self.opset = next((entry.version for entry in proto.opset_import if not domain_of(entry.domain)), 0)
+        self.opset = opset(self.model)
         self.nodes = [
             NamedNode(node_name(node.name, node.op_type, place), node) for place, node in live_nodes(proto.graph)
         ]

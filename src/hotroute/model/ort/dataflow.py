@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
+from hotroute.model import Model
 from hotroute.model.wiring import domain_of, nested_nodes, reads
 
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
@@ -28,11 +29,12 @@ def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def attributes_of(node: onnx.NodeProto) -> Mapping[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    """In a function, without those that refer to the caller's."""
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name}
 
 
-def opset_of(proto: onnx.ModelProto) -> int:
-    return max((entry.version for entry in proto.opset_import if not domain_of(entry.domain)), default=0)
+def opset(model: Model) -> int:
+    return max((entry.version for entry in model.proto.opset_import if not domain_of(entry.domain)), default=0)
 
 
 def element_types(proto: onnx.ModelProto) -> dict[str, int]:

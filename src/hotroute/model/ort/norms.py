@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import all_nodes, element_types, opset_of
+from hotroute.model.ort.dataflow import all_nodes, attributes_of, element_types, opset
 from hotroute.model.ort.inlining import set_nodes
 from hotroute.model.wiring import domain_of
 
@@ -17,7 +17,7 @@ _FIRST_OPSET_WITH_AXES_INPUT = 18
 
 
 def has_layer_norms(model: Model) -> bool:
-    return opset_of(model.proto) >= _FIRST_OPSET and any(map(_is_norm, all_nodes(model.proto)))
+    return opset(model) >= _FIRST_OPSET and any(map(_is_norm, all_nodes(model.proto)))
 
 
 def with_centred_norms(model: Model) -> Model:
@@ -32,7 +32,7 @@ def with_centred_norms(model: Model) -> Model:
                 if attribute.HasField("g"):
                     centre(attribute.g)
             if _is_norm(node) and types.get(node.input[0]) == TensorProto.FLOAT:
-                nodes += _centring(node, opset_of(proto))
+                nodes += _centring(node, opset(model))
                 node.input[0] = nodes[-1].output[0]
             nodes.append(node)
         set_nodes(graph, nodes)
@@ -46,10 +46,10 @@ def _is_norm(node: onnx.NodeProto) -> bool:
     return node.op_type == "LayerNormalization" and not domain_of(node.domain) and not any(node.output[1:2])
 
 
-def _centring(norm: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
-    x, axis = norm.input[0], next((attribute.i for attribute in norm.attribute if attribute.name == "axis"), -1)
+def _centring(norm: onnx.NodeProto, version: int) -> list[onnx.NodeProto]:
+    x, axis = norm.input[0], attributes_of(norm).get("axis", -1)
     rows, axes, mean, centred, shape, result = (f"{norm.output[0]}/hotroute/centring {step}" for step in range(6))
-    if opset < _FIRST_OPSET_WITH_AXES_INPUT:
+    if version < _FIRST_OPSET_WITH_AXES_INPUT:
         averaging = [helper.make_node("ReduceMean", [rows], [mean], axes=[1])]
     else:
         averaging = [

@@ -7,10 +7,10 @@ off. The others are off for a model that has the pattern which they get wrong.
 from collections.abc import Mapping
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import all_nodes
+from hotroute.model.ort.dataflow import all_nodes, attributes_of
 from hotroute.model.ort.departures.pools import may_be_dilated
 from hotroute.model.ort.patterns import Wiring
 from hotroute.model.ort.session import norm_cancels
@@ -79,7 +79,7 @@ def _only_resembles_a_norm(
 
     def axes(mean: onnx.NodeProto) -> list[float | None] | None:
         """None if it drops them."""
-        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in mean.attribute}
+        attributes = attributes_of(mean)
         return attributes.get("axes", list(map(scalar, mean.input[1:]))) if attributes.get("keepdims", 1) else None
 
     add = made_by("Add", root.input[0])

@@ -5,6 +5,7 @@ import re
 import onnx
 
 from hotroute.core.tensors import FLOAT16, is_float
+from hotroute.model.ort.dataflow import attributes_of
 from hotroute.model.ort.departures.scope import Scope
 from hotroute.model.ort.departures.writer import Writer
 
@@ -39,11 +40,11 @@ def _only_shifts_a_softmax(peak: onnx.NodeProto, scope: Scope) -> bool:
 
     def axes(node: onnx.NodeProto) -> list[int] | None:
         """None unless they are known and kept."""
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        if "keepdims" in attributes and not attributes["keepdims"].i:
+        attributes = attributes_of(node)
+        if not attributes.get("keepdims", 1):
             return None
         if "axes" in attributes:
-            return list(attributes["axes"].ints)
+            return list(attributes["axes"])
         given = scope.elements(node.input[1]) if node.input[1:] else None
         return given.tolist() if given is not None and given.size else None
 
@@ -51,8 +52,7 @@ def _only_shifts_a_softmax(peak: onnx.NodeProto, scope: Scope) -> bool:
     if not shift or shift[0].input[0] != peak.input[0] or axes(peak) is None:
         return False
     if softmax := readers(shift[0], "Softmax") or readers(shift[0], "LogSoftmax"):
-        given = (attribute.i for attribute in softmax[0].attribute if attribute.name == "axis")
-        return axes(peak) == [next(given, -1 if scope.opset >= 13 else 1)]
+        return axes(peak) == [attributes_of(softmax[0]).get("axis", -1 if scope.opset >= 13 else 1)]
     exp = readers(shift[0], "Exp")
     if not (users := exp and readers(exp[0], "Div", "ReduceSum")):
         return False

@@ -4,7 +4,7 @@ import onnx
 import onnx.version_converter
 
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import all_nodes, opset_of
+from hotroute.model.ort.dataflow import all_nodes, opset
 from hotroute.model.ort.inlining import inlined
 from hotroute.model.wiring import domain_of
 
@@ -20,12 +20,12 @@ _FIRST_WITH_ARITHMETIC = 7
 
 def with_arithmetic(model: Model) -> Model:
     """Of a model without functions. Changes the opset only if no operator of the model has changed since."""
-    if not 0 < (opset := opset_of(model.proto)) < _FIRST_WITH_ARITHMETIC:
+    if not 0 < (version := opset(model)) < _FIRST_WITH_ARITHMETIC:
         return model
     for operator in {node.op_type for node in all_nodes(model.proto) if not domain_of(node.domain)}:
         if (
-            onnx.defs.has(operator, opset)
-            and onnx.defs.get_schema(operator, _FIRST_WITH_ARITHMETIC).since_version > opset
+            onnx.defs.has(operator, version)
+            and onnx.defs.get_schema(operator, _FIRST_WITH_ARITHMETIC).since_version > version
         ):
             return model
     return _in_opset(model, _FIRST_WITH_ARITHMETIC)
@@ -33,7 +33,7 @@ def with_arithmetic(model: Model) -> Model:
 
 def with_kernels(model: Model) -> Model:
     """Changes the opset only if ONNX's converter finds that every node means the same in both."""
-    if opset_of(model.proto) <= _OPSET or all(n.op_type not in _WITHOUT_OPSET_22 for n in all_nodes(model.proto)):
+    if opset(model) <= _OPSET or all(n.op_type not in _WITHOUT_OPSET_22 for n in all_nodes(model.proto)):
         return model
     proto = inlined(model.proto)
     try:

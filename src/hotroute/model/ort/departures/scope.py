@@ -16,7 +16,7 @@ from onnx import TensorProto, TypeProto, helper
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Array
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import opset_of
+from hotroute.model.ort.dataflow import attributes_of, opset
 from hotroute.model.weights import to_array
 from hotroute.model.wiring import domain_of, reads
 
@@ -39,7 +39,7 @@ class Scope:
         holder: onnx.NodeProto | None = None,
     ) -> None:
         self.graph, self._model, self._prober, self._outer, self._holder = graph, model, prober, outer, holder
-        self.opset = opset_of(model.proto)
+        self.opset = opset(model)
         self.numbers: Iterator[int] = outer.numbers if outer else count()
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {name: node for node in graph.node for name in node.output if name}
@@ -70,11 +70,11 @@ class Scope:
         if node is None or domain_of(node.domain) or not depth:
             return None
         if node.op_type == "Constant":
-            for attribute in node.attribute:
-                if attribute.name == "value":
-                    return to_array(attribute.t).ravel()
-                if attribute.name in _LITERALS:
-                    return np.array(helper.get_attribute_value(attribute), _LITERALS[attribute.name]).ravel()
+            for form, value in attributes_of(node).items():
+                if form == "value":
+                    return to_array(value).ravel()
+                if form in _LITERALS:
+                    return np.array(value, _LITERALS[form]).ravel()
         if node.op_type not in (*_RESHAPES, "Concat"):
             return None
         parts = [self.elements(each, depth - 1) for each in node.input[: None if node.op_type == "Concat" else 1]]

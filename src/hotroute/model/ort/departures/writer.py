@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.core.tensors import DType
+from hotroute.model.ort.dataflow import attributes_of
 from hotroute.model.ort.departures.scope import Scope
 
 
@@ -29,7 +30,7 @@ class Writer:
         return self.node.input[position] if position < len(self.node.input) else ""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        value = next((helper.get_attribute_value(each) for each in self.node.attribute if each.name == name), default)
+        value = attributes_of(self.node).get(name, default)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def dtype(self, position: int = 0) -> DType:
