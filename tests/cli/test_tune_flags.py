@@ -44,11 +44,11 @@ def test_a_trial_of_a_journal_is_saved_without_tuning_again(cli, sample):
     assert "--journal" in cli(*TUNE, "--pick", "1", "-o", "p.plan").refusal
 
 
-def test_a_name_that_was_not_given_replaces_a_tuned_plan_only_when_its_sweep_is_resumed(cli, sample):
+def test_a_name_that_was_not_given_replaces_a_tuned_plan_only_with_another(cli, sample):
     build, sweep = ("build", "models/net.onnx", "--device", "cpu"), (*TUNE, "--trials", "1", "--journal")
-    assert [cli(*words).status for words in (build, build, (*sweep, "j.jsonl"), (*sweep, "j.jsonl"))] == [0] * 4
+    assert [cli(*words).status for words in (build, build, (*sweep, "j.jsonl"), (*sweep, "new.jsonl"))] == [0] * 4
     tuned = Path("net.plan").read_bytes()
-    for words in (build, TUNE, (*sweep, "new.jsonl"), (*sweep, "j.jsonl", "--pick", "0")):
+    for words in (build, (*sweep, "j.jsonl", "--pick", "0")):
         assert "net.plan is a tuned plan" in cli(*words).refusal
     assert Path("net.plan").read_bytes() == tuned
     assert cli(*build, "-o", "net.plan").status == 0 and Path("net.plan").read_bytes() != tuned

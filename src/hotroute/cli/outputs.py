@@ -10,15 +10,15 @@ from hotroute.core.errors import Error
 from hotroute.core.files import require_replaceable
 
 
-def plan_path(given: Path | None, model: Path, sources: Iterable[Path | None], resumed: Path | None = None) -> Path:
+def plan_path(given: Path | None, model: Path, sources: Iterable[Path | None], tunes: bool = False) -> Path:
     """Where the plan goes: by default the working directory, under the model's name.
 
-    That default replaces a tuned plan only if the journal that is being `resumed` can give its route back.
+    That default replaces a tuned plan only for a command that `tunes` another.
     """
     path = given or Path(f"{model.stem}.plan")
     protect_models([model])
     check(path, [model, *sources])
-    if given is None and (route := _tuned_route(path)) is not None and not _has_tried(resumed, route):
+    if given is None and not tunes and _is_tuned(path):
         raise Error(f"{path} is a tuned plan; give -o another name, or give `-o {path}` to replace it")
     return path
 
@@ -73,23 +73,13 @@ def save(engine: Engine, path: Path, ep_context: Path | None, source: bool) -> N
         save_context_model(engine, ep_context, source=source)
 
 
-def _tuned_route(path: Path) -> str | None:
+def _is_tuned(path: Path) -> bool:
     from hotroute.plan.file import read_plan
 
     try:
-        plan = read_plan(path)
+        return bool(read_plan(path).settings.get("gate"))
     except Error:
-        return None
-    return plan.route if plan.settings.get("gate") else None
-
-
-def _has_tried(journal: Path | None, route: str) -> bool:
-    from hotroute.tuning.journal import read_journal
-
-    if journal is None or not journal.is_file():
         return False
-    recorded = read_journal(journal)
-    return any({*trial.route.split()} == {*route.split()} for trial in (*recorded.trials, *recorded.outdated))
 
 
 def _same(source: Path, target: Path) -> bool:

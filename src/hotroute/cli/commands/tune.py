@@ -100,7 +100,7 @@ def tune(
         reports.show({"routes": list(itertools.islice(routes, trials or _MOST_LISTED))}, reports.listed, as_json)
         return
     used = [*arrays.files_of(inputs), *arrays.files_of(references), *(timing_cache or []), space_file, journal, hints]
-    path = outputs.plan_path(output, model, [*used, report, ep_context], journal if pick is None else None)
+    path = outputs.plan_path(output, model, [*used, report, ep_context], tunes=pick is None)
     if report:
         outputs.check(report, [model, *used], "--report")
     if ep_context:
