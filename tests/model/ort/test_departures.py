@@ -118,6 +118,51 @@ def test_same_padding_counts_dilations(mode, call, opset, dtype, reduce):
         assert_gives(graph(body, opset, feed), feed, pooled(feed["x"], kernel, strides, dilations, mode, reduce), 1e-4)
 
 
+MASKS = {
+    "an input": "m = Add(x, mask)",
+    "a choice": "r = Relu(x)  m = Where(hidden, never, r)",
+    "a sum": "r = Relu(x)  s = Add(r, constant)  m = Identity(s)",
+    "a logarithm": "r = Relu(x)  l = Log(shown)  m = Add(r, l)",
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("masking", MASKS)
+@pytest.mark.parametrize(
+    ("pool", "window"),
+    [
+        ("y = GlobalMaxPool(m)", None),
+        ("y = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(m)", ([2, 2], [2, 2], [1, 1])),
+        ("y, i = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(m)", ([2, 2], [2, 2], [1, 1])),
+        ('y, i = MaxPool<kernel_shape=[3, 3], dilations=[2, 2], auto_pad="SAME_UPPER">(m)', ([3, 3], [1, 1], [2, 2])),
+    ],
+)
+def test_the_maximum_of_a_masked_window_is_minus_infinity(pool, window, masking, dtype):
+    x, hidden = np.abs(normal(1, 8, 4, 4)).astype(dtype), normal(1, 8, 4, 4) < 0.5
+    hidden[:, 0] = True
+    mask = np.where(hidden, -INF, 0).astype(dtype)
+    feed = {"x": x, "mask": mask, "hidden": hidden, "shown": (~hidden).astype(dtype)}
+    masked = x + mask
+    wanted = pooled(masked, *window, "UPPER", np.nanmax) if window else masked.max((2, 3), keepdims=True)
+    outputs = "i, y" if ", i" in pool else "y"
+    assert_gives(graph(f"{MASKS[masking]}  {pool}", 13, feed, outputs, never=dtype(-INF), constant=mask), feed, wanted)
+
+
+def test_the_lowest_number_is_not_taken_for_a_mask():
+    feed = {"x": np.float32([[[np.finfo(np.float32).min, -INF, -INF, -INF]]])}
+    assert_gives(graph("y = MaxPool<kernel_shape=[2], strides=[2]>(x)", 7, feed), feed, feed["x"][..., ::2])
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("bound", ["min", "max"])
+def test_every_side_of_a_clip_has_a_bound_before_opset_11(bound, dtype, device):
+    name, largest = "float16" if dtype == np.float16 else "float", INF if dtype == np.float16 else np.finfo(dtype).max
+    proto = model(f"({name}[3] x) => ({name}[3] y) {{ y = Clip<{bound}=1.0>(x) }}", 9)
+    y = hotroute.build(proto, device).run({"x": dtype([INF, -INF, NAN])})["y"]
+    np.testing.assert_array_equal(y, dtype([largest, 1, NAN] if bound == "min" else [1, -largest, NAN]))
+
+
 def test_the_indices_of_a_dilated_pool_are_right_or_refused():
     feed = {"x": np.arange(8, dtype=np.float32).reshape(1, 1, 8)}
     body = '[peaks] z, y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[3], dilations=[2], strides=[{}]>(x)'
@@ -325,8 +370,9 @@ def test_what_resembles_a_softmax_spreads_a_nan(axis):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], dilations=[1, 1]>(x)",
-        'y = MaxPool<kernel_shape=[3, 3], auto_pad="SAME_UPPER", dilations=[1, 1]>(x)',
+        "r = Relu(x)  y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], dilations=[1, 1]>(r)",
+        'r = Relu(x)  y = MaxPool<kernel_shape=[3, 3], auto_pad="SAME_UPPER", dilations=[1, 1]>(r)',
+        "c = Conv(x, x)  s = Sigmoid(c)  m = Mul(c, s)  p = MaxPool<kernel_shape=[1, 1]>(m)  y = GlobalMaxPool(p)",
         "y = Clip(x, zero, zero)",
         "y, unused = Dropout(x)",
         "y = Resize(x, none, twice)",

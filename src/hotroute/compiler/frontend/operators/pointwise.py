@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from hotroute.compiler.frontend.facts import Facts
 from hotroute.compiler.frontend.operators.arithmetic import (
     add,
@@ -29,7 +31,9 @@ from hotroute.compiler.ir import ops
 from hotroute.compiler.ir.nodes import Node
 from hotroute.compiler.ir.patterns import is_never_negative
 from hotroute.core.errors import Unsupported
-from hotroute.core.tensors import BOOL, FLOAT64, INT64, is_float
+from hotroute.core.tensors import BOOL, FLOAT16, FLOAT64, INT64, is_float
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _unary(op_type: str, op: str) -> None:
@@ -162,11 +166,18 @@ def select(condition: Node, x: Node, y: Node, *, facts: Facts) -> Node:
     return where(*facts.broadcast(condition, x, y))
 
 
-@lowers("Clip")
+@lowers("Clip", since=11)
 def clip(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
     low, high = (ops.reshape(bound, ()) if isinstance(bound, Node) else bound for bound in (min, max))
     x = x if low is None else larger(x, low)
     return x if high is None else smaller(x, high)
+
+
+@lowers("Clip")
+def bounded_clip(x: Node, *, min: float = -_LARGEST, max: float = _LARGEST) -> Node:
+    """Every side has a bound. In float16, the default ones round to infinities."""
+    low, high = (None if abs(bound) == _LARGEST and x.dtype == FLOAT16 else bound for bound in (min, max))
+    return clip(x, low, high)
 
 
 @lowers("Cast", since=6)

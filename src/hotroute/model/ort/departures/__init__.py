@@ -11,7 +11,7 @@ from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes
-from hotroute.model.ort.departures import extremes, integers, pools, resize, simple
+from hotroute.model.ort.departures import extremes, integers, masked_pools, pools, resize, simple
 from hotroute.model.ort.departures.opsets import with_arithmetic, with_kernels
 from hotroute.model.ort.departures.scope import Prober, Scope
 from hotroute.model.ort.departures.writer import Writer
@@ -24,7 +24,8 @@ REWRITES: dict[str, Callable[[Writer], str | None]] = {
     "Dropout": simple.dropout,
     "OneHot": simple.one_hot,
     "Slice": simple.backward_slice,
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), pools.dilated),
+    **dict.fromkeys(("AveragePool", "LpPool"), pools.dilated),
+    **dict.fromkeys(("GlobalMaxPool", "MaxPool"), masked_pools.maximum),
     **dict.fromkeys(("Resize", "Upsample"), resize.same_size),
     **dict.fromkeys(("ReduceMax", "ReduceMin"), extremes.keeping_nan),
     **dict.fromkeys(("ReduceL1", "ReduceMean", "ReduceSum", "ReduceSumSquare"), integers.total),

@@ -15,7 +15,9 @@ def may_be_dilated(node: onnx.NodeProto) -> bool:
     return given["auto_pad"].s not in (b"NOTSET", b"VALID") and set(given["dilations"].ints) != {1}
 
 
-def dilated(w: Writer) -> str | None:
+def dilated(w: Writer, other: str = "") -> str | None:
+    """With `other`, it pools that in place of the node's input, and gives no indices."""
+    x = other or w.input(0)
     mode, kernel = w.attribute("auto_pad", ""), w.attribute("kernel_shape", [])
     reaches = [(size - 1) * step for size, step in zip(kernel, w.attribute("dilations", []), strict=False)]
     if not mode.startswith("SAME") or all(reach < size for reach, size in zip(reaches, kernel, strict=False)):
@@ -27,12 +29,12 @@ def dilated(w: Writer) -> str | None:
     strides = w.attribute("strides", [1] * len(kernel))
     before, after = [front(reach) for reach in reaches], [reach - front(reach) for reach in reaches]
     if set(strides) == {1} and all(max(a, b) < size for a, b, size in zip(before, after, kernel, strict=False)):
-        result = w.again(auto_pad=None, ceil_mode=None, pads=before + after)  # It takes no wider padding.
-        w.nodes[-1].output.extend(w.node.output[1:])
+        result = w.again(x, auto_pad=None, ceil_mode=None, pads=before + after)  # It takes no wider padding.
+        w.nodes[-1].output.extend([] if other else w.node.output[1:])
         return result
     if any(map(w.scope.readers, w.node.output[1:])):
         raise Error("ONNX Runtime misplaces its dilated windows, and its indices cannot be corrected; give it pads")
-    x, dtype, pads = w.input(0), w.dtype(), [0, 0, *before, 0, 0, *after]
+    dtype, pads = w.dtype(), [0, 0, *before, 0, 0, *after]
 
     def pooled(values: str, fill: float) -> str:
         """Pads as much as any size needs, and cuts from the front what this one does not."""
