@@ -18,7 +18,7 @@ from onnx import helper
 from hotroute.core.tensors import FLOAT32, Array, Feed
 from hotroute.cpu.layers import operator
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import attributes_of
+from hotroute.model.ort.dataflow import attributes_of, constant_of
 from hotroute.model.weights import to_array
 
 PREFIX = "hotroute.int8/guard/"
@@ -116,10 +116,9 @@ class Results:
             return self._model.value_of(self._initializers[name])
         if (node := self._producers.get(name)) is None:
             return None
-        if operator(node) == "Constant":
-            (value,) = attributes_of(node).values()
-            return to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-        return self._constant(node.input[0]) if operator(node) in ("Identity", "Cast", "CastLike") else None
+        return (
+            self._constant(node.input[0]) if operator(node) in ("Identity", "Cast", "CastLike") else constant_of(node)
+        )
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 import onnx
-import onnx.inliner
 
+from hotroute.model.inlining import inlined
 from hotroute.model.model import Model
+from hotroute.model.wiring import subgraphs
 
 _PASTS = {"Attention": slice(4, 6), "MultiHeadAttention": slice(6, 8)}
 """The operands that these extend along their last axis but one."""
@@ -25,7 +26,7 @@ def grows(model: Model, name: str, axis: int) -> bool:
 
 def _joined(model: Model) -> Iterator[tuple[str, int]]:
     """Each input and axis that is extended. Inference follows the axes."""
-    proto, places = onnx.inliner.inline_local_functions(model.proto), {}
+    proto, places = inlined(model.proto), {}
     for graph in _graphs(proto.graph):
         del graph.value_info[:]
         for value in (value for value in graph.output if value.type.HasField("tensor_type")):
@@ -57,5 +58,6 @@ def _origin(name: str, sources: Mapping[str, str]) -> str:
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        yield from _graphs(attribute.g)
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _graphs(inner)

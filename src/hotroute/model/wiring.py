@@ -63,12 +63,16 @@ def live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
 def reads(node: onnx.NodeProto) -> list[str]:
     """The distinct values that `node` reads, with those that its subgraphs take from outside themselves."""
     names = list(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+    for graph in subgraphs(node):
         own = {value.name for values in (graph.input, graph.initializer) for value in values}
         own.update((sparse.values.name for sparse in graph.sparse_initializer), *(inner.output for inner in graph.node))
         used = [*(name for inner in graph.node for name in reads(inner)), *(output.name for output in graph.output)]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(filter(None, names)))
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

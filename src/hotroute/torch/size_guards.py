@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.core.errors import Unsupported
+from hotroute.model.editing import rename
 from hotroute.torch.assumptions import Expression, Place
 
 _FOLDS = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "FloatTrueDiv": "Div", "IntTrueDiv": "Div"}
@@ -28,7 +29,8 @@ def write_guards(path: Path, conditions: Sequence[Expression], symbols: Mapping[
         return
     model = onnx.load(path, load_external_data=False)
     writer, result = _Writer(model.graph, symbols), model.graph.output[0].name
-    unguarded = writer.rename(result)
+    rename(model.graph, {result: (unguarded := f"{result}/unguarded")})
+    model.graph.output[0].name = result
     shape = writer.emit("Shape", unguarded)
     for condition in conditions:
         try:
@@ -47,11 +49,6 @@ class _Writer:
 
     def __init__(self, graph: onnx.GraphProto, symbols: Mapping[Place, Expression]) -> None:
         self._graph, self._places = graph, {symbol: place for place, symbol in symbols.items()}
-
-    def rename(self, name: str) -> str:
-        new = f"{name}/unguarded"
-        _rename(self._graph, name, new)
-        return new
 
     def emit(self, op: str, *inputs: str, **attributes: Any) -> str:
         name = f"guard/{len(self._graph.node)}"
@@ -98,14 +95,3 @@ class _Writer:
 
     def _fold(self, op: str, operands: Sequence[str]) -> str:
         return reduce(lambda a, b: self.emit(op, a, b), operands)
-
-
-def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    for tensor in graph.initializer:
-        tensor.name = new if tensor.name == old else tensor.name
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [new if name == old else name for name in names]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename(attribute.g, old, new)

@@ -15,6 +15,7 @@ from hotroute.core.errors import Error
 from hotroute.core.tensors import FLOAT32, INT64, Array, DType, is_float
 from hotroute.model import Model
 from hotroute.model.canonical import canonicalize
+from hotroute.model.editing import rename
 from hotroute.model.weights import CarriedData, detach_weights
 from hotroute.model.wiring import reads
 from hotroute.plugins.inference import state_types
@@ -26,7 +27,7 @@ from hotroute.trt.inference import Axis, value_info
 from hotroute.trt.layers.control import BoundaryLayer, IAssertionLayer
 from hotroute.trt.metadata import ASSERTION_OUTPUT, DEBUG_OUTPUT, LayerWeights, Metadata, ShapeInput
 from hotroute.trt.narrowing import CHECKING_OPSET, checked_cast, is_checked
-from hotroute.trt.writer import ADDED, Writer, rename
+from hotroute.trt.writer import ADDED, Writer
 
 ShapeValues: TypeAlias = Mapping[str, Sequence[int]]
 """For each shape input, every value that a profile gives it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from hotroute.core.errors import Error
 from hotroute.core.tensors import INT64, Array, DType
+from hotroute.model.editing import rename
 from hotroute.trt.enums import WeightsRole
 from hotroute.trt.inference import value_info
 
@@ -134,16 +135,3 @@ class Writer:
     def fresh(self) -> str:
         self._count += 1
         return f"{ADDED}{self._count}"
-
-
-def rename(graph: onnx.GraphProto, renames: Mapping[str, str]) -> None:
-    """Renames tensors, in subgraphs too."""
-    values: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.output, *graph.initializer]
-    for value in (*values, *graph.value_info):
-        value.name = renames.get(value.name, value.name)
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [renames.get(name, name) for name in names]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                rename(attribute.g, renames)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import TensorProto
 
@@ -13,9 +12,8 @@ from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.core.tensors import Array
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import attributes_of, opset
-from hotroute.model.ort.inlining import inlined
-from hotroute.model.weights import to_array
+from hotroute.model.inlining import inlined
+from hotroute.model.ort.dataflow import attributes_of, constant_of, opset
 from hotroute.model.wiring import domain_of, live_nodes
 
 INTEGERS = frozenset({TensorProto.INT32, TensorProto.INT64})
@@ -26,7 +24,6 @@ MOVES = frozenset(
 """The operators that only copy elements: of every input for Concat, and of the first for the others."""
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 class Refused(Error):
@@ -92,15 +89,7 @@ class TypedGraph:
         return self.types.get(tensor, TensorProto.UNDEFINED)
 
     def _literal(self, node: NamedNode) -> Array | None:
-        if node.op == "Identity":
-            return self.constants.get(node.input(0))
-        if node.op == "Constant":
-            for name, value in node.attributes.items():
-                if name == "value":
-                    return to_array(value)
-                if name in _LITERALS:
-                    return np.array(value, _LITERALS[name])
-        return None
+        return self.constants.get(node.input(0)) if node.op == "Identity" else constant_of(node.proto)
 
 
 def largest(array: Array) -> float:

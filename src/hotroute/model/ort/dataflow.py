@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from hotroute.core.tensors import Array
 from hotroute.model import Model
+from hotroute.model.weights import to_array
 from hotroute.model.wiring import domain_of, nested_nodes, reads
 
+_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 """Of their other inputs, these operators read only the shape or the type."""
 _WIDE_INTEGERS = frozenset(getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64))
@@ -31,6 +35,17 @@ def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def attributes_of(node: onnx.NodeProto) -> Mapping[str, Any]:
     """In a function, without those that refer to the caller's."""
     return {each.name: helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name}
+
+
+def constant_of(node: onnx.NodeProto) -> Array | None:
+    """What a `Constant` gives, if that is a dense tensor or numbers. None for any other node."""
+    if node.op_type == "Constant" and not domain_of(node.domain):
+        for form, value in attributes_of(node).items():
+            if form == "value":
+                return to_array(value)
+            if form in _LITERALS:
+                return np.array(value, _LITERALS[form])
+    return None
 
 
 def opset(model: Model) -> int:

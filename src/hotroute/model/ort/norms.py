@@ -8,9 +8,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.model import Model
+from hotroute.model.editing import set_nodes
 from hotroute.model.ort.dataflow import all_nodes, attributes_of, element_types, opset
-from hotroute.model.ort.inlining import set_nodes
-from hotroute.model.wiring import domain_of
+from hotroute.model.wiring import domain_of, subgraphs
 
 _FIRST_OPSET = 17
 _FIRST_OPSET_WITH_AXES_INPUT = 18
@@ -28,9 +28,8 @@ def with_centred_norms(model: Model) -> Model:
     def centre(graph: onnx.GraphProto) -> None:
         nodes = []
         for node in graph.node:
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    centre(attribute.g)
+            for inner in subgraphs(node):
+                centre(inner)
             if _is_norm(node) and types.get(node.input[0]) == TensorProto.FLOAT:
                 nodes += _centring(node, opset(model))
                 node.input[0] = nodes[-1].output[0]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from hotroute.core.tensors import Array
-from hotroute.model.ort.dataflow import attributes_of
+from hotroute.model.ort.dataflow import attributes_of, constant_of
 from hotroute.model.weights import is_external, to_array
 
 _COPIES = ("Cast", "Identity", "Squeeze", "Unsqueeze")
@@ -66,9 +66,8 @@ class Wiring:
         name = self._source(name)
         if (tensor := self.constants.get(name)) is not None:
             return None if is_external(tensor) or np.prod(tensor.dims) > _FEW else to_array(tensor).ravel()
-        node = self.producers.get(name)
-        literals = attributes_of(node) if node and node.op_type == "Constant" else {}
-        return next((np.ravel(v) for k, v in literals.items() if k.startswith(("value_int", "value_float"))), None)
+        value = constant_of(self.producers[name]) if name in self.producers else None
+        return None if value is None else value.ravel()
 
     def _upstream(self, names: Iterable[str], operators: tuple[str, ...]) -> Iterator[onnx.NodeProto]:
         """The nodes that lead to these tensors by only these operators."""

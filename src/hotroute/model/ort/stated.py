@@ -10,6 +10,7 @@ import onnx
 
 from hotroute.model import Model
 from hotroute.model.ort.dataflow import all_nodes
+from hotroute.model.wiring import subgraphs
 
 
 def without_stated_shapes(model: Model) -> Model:
@@ -18,7 +19,7 @@ def without_stated_shapes(model: Model) -> Model:
     proto.CopyFrom(model.proto)
     _clear([*proto.graph.output, *(value for body in (proto.graph, *proto.functions) for value in body.value_info)])
     for node in all_nodes(proto):
-        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for body in subgraphs(node):
             _clear(body.value_info)
             if node.op_type == "Loop":
                 # It needs the ranks of the counter and the condition, and what it would stack if it makes no turn.

@@ -13,8 +13,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from hotroute.core.tensors import Array
 from hotroute.model import Model
+from hotroute.model.editing import set_nodes
 from hotroute.model.ort.dataflow import all_nodes, data_dependent, element_types
 from hotroute.model.weights import reference_to
+from hotroute.model.wiring import subgraphs
 
 _PLACES = {
     "DequantizeLinear": (0, 2, None),
@@ -57,14 +59,11 @@ class _Converter:
     def convert(self, graph: onnx.GraphProto) -> None:
         nodes = []
         for node in graph.node:
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    self.convert(attribute.g)
+            for inner in subgraphs(node):
+                self.convert(inner)
             nodes += [*(self._conversions(node) if node.op_type in _PLACES else ()), node]
         if len(nodes) > len(graph.node):
-            copies = onnx.GraphProto(node=nodes)
-            del graph.node[:]
-            graph.node.extend(copies.node)
+            set_nodes(graph, nodes)
 
     def _conversions(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         """Changes `node`'s inputs if they need it, and returns the nodes that must then precede it."""

@@ -10,12 +10,13 @@ import onnx
 from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
 from hotroute.model import Model
+from hotroute.model.editing import set_nodes
+from hotroute.model.inlining import inlined
 from hotroute.model.ort.dataflow import all_nodes
 from hotroute.model.ort.departures import extremes, integers, masked_pools, pools, resize, simple
 from hotroute.model.ort.departures.opsets import with_arithmetic, with_kernels
 from hotroute.model.ort.departures.scope import Prober, Scope
 from hotroute.model.ort.departures.writer import Writer
-from hotroute.model.ort.inlining import inlined, set_nodes
 from hotroute.model.wiring import domain_of
 
 REWRITES: dict[str, Callable[[Writer], str | None]] = {

@@ -4,8 +4,8 @@ import onnx
 import onnx.version_converter
 
 from hotroute.model import Model
+from hotroute.model.inlining import inlined
 from hotroute.model.ort.dataflow import all_nodes, opset
-from hotroute.model.ort.inlining import inlined
 from hotroute.model.wiring import domain_of
 
 _OPSET = 21

@@ -16,14 +16,13 @@ from onnx import TensorProto, TypeProto, helper
 from hotroute.core.errors import Error
 from hotroute.core.tensors import Array
 from hotroute.model import Model
-from hotroute.model.ort.dataflow import attributes_of, opset
+from hotroute.model.ort.dataflow import constant_of, opset
 from hotroute.model.weights import to_array
-from hotroute.model.wiring import domain_of, reads
+from hotroute.model.wiring import domain_of, reads, subgraphs
 
 Prober: TypeAlias = Callable[[Model], dict[str, TypeProto]]
 """Gives the types that ONNX Runtime infers for a model's outputs."""
 
-_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 _DEEPEST = 8
 """Exporters spell a constant vector in fewer steps."""
@@ -69,12 +68,8 @@ class Scope:
             return (to_array(tensor) if owner._outer else self._model.value_of(tensor)).ravel()
         if node is None or domain_of(node.domain) or not depth:
             return None
-        if node.op_type == "Constant":
-            for form, value in attributes_of(node).items():
-                if form == "value":
-                    return to_array(value).ravel()
-                if form in _LITERALS:
-                    return np.array(value, _LITERALS[form]).ravel()
+        if (value := constant_of(node)) is not None:
+            return value.ravel()
         if node.op_type not in (*_RESHAPES, "Concat"):
             return None
         parts = [self.elements(each, depth - 1) for each in node.input[: None if node.op_type == "Concat" else 1]]
@@ -157,4 +152,4 @@ def _is_stated(kind: TypeProto) -> bool:
 
 
 def _subgraphs(graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, onnx.GraphProto]]:
-    return [(node, attribute.g) for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    return [(node, inner) for node in graph.node for inner in subgraphs(node)]

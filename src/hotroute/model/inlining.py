@@ -9,7 +9,8 @@ from itertools import count
 import onnx
 
 from hotroute.core.layer_rules import node_name
-from hotroute.model.wiring import called_by, domain_of, functions_of
+from hotroute.model.editing import set_nodes
+from hotroute.model.wiring import called_by, domain_of, functions_of, subgraphs
 
 
 def inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -23,7 +24,7 @@ def inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
                 caller = node_name(node.name, node.op_type, place)
                 yield from expanded(_body(function, node, caller, f"{caller}/call {next(calls)}/"))
                 continue
-            for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            for graph in subgraphs(node):
                 set_nodes(graph, expanded(graph.node))
             yield node
 
@@ -34,13 +35,6 @@ def inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
             result.opset_import.append(entry)
     del result.functions[:]
     return result
-
-
-def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
-    """`nodes` may be the graph's own."""
-    copies = onnx.GraphProto(node=list(nodes))
-    del graph.node[:]
-    graph.node.extend(copies.node)
 
 
 def _body(function: onnx.FunctionProto, call: onnx.NodeProto, caller: str, prefix: str) -> list[onnx.NodeProto]:
