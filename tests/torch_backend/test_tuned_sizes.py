@@ -1,6 +1,7 @@
 """A tuned engine is one export. At each size it gives the module's results, or raises."""
 
 import itertools
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -28,8 +29,10 @@ def answered(module, samples, shapes, device, cause=""):
     shapes, inputs = list(shapes), [torch.randn(shape) for shape in samples]
     axes = list(zip(*shapes, strict=True))
     profile = {"input0": (list(map(min, axes)), samples[0], list(map(max, axes)))}
-    tune(module.eval(), inputs, device=device, trials=1, profile=profile, strict=True).result.engine.save("m.plan")
-    engine, taken = hotroute.load("m.plan", device), []
+    tuned = tune(module.eval(), inputs, device=device, trials=1, profile=profile, strict=True)
+    with TemporaryDirectory() as folder:
+        tuned.result.engine.save(f"{folder}/m.plan")
+        engine, taken = hotroute.load(f"{folder}/m.plan", device), []
     for x in map(torch.randn, shapes):
         try:
             (y,) = engine.run({"input0": x.numpy()}).values()
@@ -39,6 +42,14 @@ def answered(module, samples, shapes, device, cause=""):
             assert_close(torch.from_numpy(y), module(x), msg=f"wrong at {x.shape}")
             taken.append(tuple(x.shape))
     return taken
+
+
+@both_devices
+def test_an_input_that_is_returned(device):
+    module, x, y = Function(lambda x, y: (y, x + y, x, y)), torch.randn(2, 3), torch.randn(2, 3)
+    engine = tune(module.eval(), [(x, y)], device=device, trials=1).result.engine
+    found = engine.run({"input0": x.numpy(), "input1": y.numpy()})
+    assert_close([torch.from_numpy(each) for each in found.values()], [y, x + y, x, y])
 
 
 @both_devices

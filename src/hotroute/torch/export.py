@@ -51,6 +51,7 @@ def export(
             verbose=False,
         )
         simplify(program.model, device)
+    _restore_input_names(program)
     check_export(traced, program)
     program.save(path := Path(folder, "model.onnx"), external_data=True)
     return path, Assumptions(traced)
@@ -64,6 +65,17 @@ def trace(
     examples = tuple(tensor.detach().clone() for tensor in inputs)
     with _exporting():
         return torch.export.export(module, examples, dynamic_shapes=(shapes,) if inputs else None, strict=False)
+
+
+def _restore_input_names(program: torch.onnx.ONNXProgram) -> None:
+    """When an input is returned, the exporter gives its name to that output."""
+    graph = program.model.graph
+    names = input_names(len(graph.inputs))
+    for output in graph.outputs:
+        if output.name in names:
+            output.name += "_returned"
+    for value, name in zip(graph.inputs, names, strict=True):
+        value.name = name
 
 
 @contextmanager
