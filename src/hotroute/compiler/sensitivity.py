@@ -3,6 +3,7 @@
 One build serves all layers. In a copy of the model, each layer has a wide twin, and inputs that choose between them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import suppress
@@ -38,7 +39,7 @@ Runner: TypeAlias = Callable[[Model, BuildOptions, Route], Callable[[Feed], Feed
 
 _PREFIX = "hotroute/twin"
 _SAMPLES = 4
-_MOST_SCORED = 1 << 18
+_MOST_SCORED = 1 << 22
 _WORST_LOSS = 2.0
 _FLOPS_PER_BYTE = 250
 """What a recent GPU multiplies in 16 bits while it moves a byte. It multiplies twice as much in 8."""
@@ -73,7 +74,7 @@ def effects(
     def outputs(on: Container[int]) -> list[Feed]:
         return [{name: _thinned(array) for name, array in run(feed).items()} for feed in feeds(on)]
 
-    gate = Gate(outputs(()), "cos", _WORST_LOSS)
+    gate = Gate(outputs(()), threshold=_WORST_LOSS)
 
     def loss(on: Container[int]) -> float:
         found = gate.judge(outputs(on)).loss
@@ -86,10 +87,11 @@ def effects(
 
 
 def _thinned(array: Array) -> Array:
-    """The same random elements of any array of its size."""
-    if (size := np.size(array)) <= _MOST_SCORED:
-        return array
-    return np.take(array, np.random.default_rng(0).integers(size, size=_MOST_SCORED))
+    """Evenly spaced slices of its first axes, so that rows and channels keep their own scales."""
+    for axis in range(np.ndim(array)):
+        if (step := math.ceil(np.size(array) / _MOST_SCORED)) > 1:
+            array = array[(slice(None),) * axis + (slice(None, None, step),)]
+    return array
 
 
 def evaluated(graphs: Sequence[Graph], feed: Feed) -> Feed:

@@ -45,6 +45,13 @@ def test_the_layer_that_matters_most_to_the_output_is_kept(weights, left, device
     assert in_eight_bits(build(case, device_name, "int8", "-precision.keep=1", inputs=case.feeds)) == left
 
 
+@pytest.mark.parametrize("most_scored", [1 << 22, 1 << 10])
+def test_a_layer_that_alone_makes_a_quiet_part_of_the_output_is_kept(most_scored, monkeypatch):
+    monkeypatch.setattr("hotroute.compiler.sensitivity._MOST_SCORED", most_scored)
+    case = branches(tail="y = Concat<axis=0>(s, qc)")
+    assert in_eight_bits(build(case, "sim", "int8", "-precision.keep=2", inputs=case.feeds)) == "b"
+
+
 @pytest.mark.parametrize("precision", ["fp8", "int8"])
 def test_a_layers_measured_loss_is_that_of_a_build_with_it_alone(precision, device_name):
     case = branches((1, 0.7, 0.5))
@@ -76,7 +83,7 @@ def test_a_build_says_when_no_layer_can_be_spared(caplog):
 
 @pytest.mark.parametrize("text", ["some", "-1", "nan"])
 def test_a_loss_that_is_no_such_number_is_refused(text):
-    with pytest.raises(hotroute.Error, match="give a cosine loss"):
+    with pytest.raises(hotroute.Error, match="give a loss"):
         build(branches(), "sim", "fp16", f"-precision.loss={text}")
 
 

@@ -12,14 +12,14 @@ from hotroute.core.knobs import Knob, Route
 KEEP = Knob(
     "precision.keep",
     0,
-    (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 36, 40, 48, 56, 64, 80, 96),
+    (*range(6), *range(6, 48, 2), 48, 52, 56, 64, 80, 96),
     "At fp8 and int8, leave this many layers in fp16: those that change the outputs most for the time that they save.",
 )
 LOSS = Knob(
     "precision.loss",
     "",
     (),
-    "At fp8 and int8, a cosine loss such as 1e-3. Layers stay in fp16 so that the rest save the most time within it.",
+    "At fp8 and int8, a loss such as 1e-3. Layers stay in fp16 so that the rest save the most time within it.",
 )
 
 _STEPS = 1 << 14
@@ -32,7 +32,7 @@ class Effect:
 
     layers: tuple[str, ...]
     loss: float
-    """The cosine loss of the model's outputs on sample inputs."""
+    """That of the model's outputs on sample inputs, by the default metric."""
     gain: float
     """Its estimated share of the time that all layers together save."""
 
@@ -43,7 +43,7 @@ def allowed_loss(route: Route) -> float:
     except ValueError:
         loss = math.nan
     if not loss >= 0:
-        raise Error(f"{route[LOSS]!r} is not a value of -{LOSS.name}; give a cosine loss, such as 1e-3")
+        raise Error(f"{route[LOSS]!r} is not a value of -{LOSS.name}; give a loss, such as 1e-3")
     return loss
 
 
