@@ -33,6 +33,7 @@ KNOBS = KnobSet(
         switch("careful", False, "Only fp16 has it."),
         switch("idle", False, "Changes nothing."),
         Knob("precision.keep", 0, (0, 1, 2, 4), ""),
+        switch("precision.round_residuals", False, ""),
         Knob("tactic.budget", 400, (0, 400), ""),
         Knob("fault", "none", FAULTS, ""),
     ]

@@ -209,6 +209,40 @@ def test_a_change_that_helps_but_not_enough_gets_a_bisection_of_its_own():
     assert tune(Layered(speeds, errors=errors)).route == "-precision=fp16 -careful=on -precision.keep=1"
 
 
+def test_a_mix_that_pays_only_with_rounded_residuals_is_found():
+    class Layered(World):
+        def space(self, base):
+            own = {"precision.round_residuals": (False, True), "precision.keep": (0, 1, 2, 4)}
+            return {"precision": ("fp32", "fp16"), **(own if base.settings.get("precision") == "fp16" else {})}
+
+    speeds = {"-precision=fp16": 0.8, "-precision.round_residuals=on": 0.7}
+    speeds |= {f"-precision.keep={n}": 1 + n / 5 for n in (1, 2, 4)}
+    errors = {"-precision=fp16": 1e6} | {f"-precision.keep={n}": 0.1**n for n in (1, 2, 4)}
+    found = tune(Layered(speeds, errors=errors)).route
+    assert found == "-precision=fp16 -precision.round_residuals=on -precision.keep=2"
+
+
+def test_a_route_with_every_layer_wide_does_not_stand_in_for_a_mix_that_timed_tactics_make_fast():
+    class Layered(World):
+        def space(self, base):
+            own = {"careful": (False, True), "precision.keep": (0, 2)}
+            is_narrow = base.settings.get("precision") == "fp16"
+            return {"precision": ("fp32", "fp16"), "tactic.budget": (400,), **(own if is_narrow else {})}
+
+        def build(self, route, progress):
+            engine = super().build(route, progress)
+            if route.settings.get("careful"):
+                engine.overrides = {"precision": "no layer is left"}
+                engine.terms = [term for term in engine.terms if term.startswith(("-tactic", "-careful"))]
+            elif route.settings.get("tactic.budget") == 0:
+                engine.luck = 1.4
+            return engine
+
+    speeds = {"-precision=fp16": 0.5, "-precision.keep=2": 1.6, "-tactic.budget=0": 1.1}
+    result = tune(Layered(speeds, errors={"-precision=fp16": 1e6, "-precision.keep=2": 1e-3}))
+    assert result.route == "-precision=fp16 -precision.keep=2"
+
+
 def test_on_a_gpu_each_precision_is_timed_at_the_clock_that_its_own_power_allows():
     world = World({"-precision=fp16": 0.5}, throttles={"-precision=fp32": 1.2})
     result = tune(world, device="cuda:0", space="-precision=[fp32|fp16]")

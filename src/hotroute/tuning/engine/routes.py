@@ -24,7 +24,7 @@ _CPU_INT8_KNOBS = ("ranges", "keep_sensitive", "per_channel", "reduce_range", "b
 _KEPT_WIDE = ("precision.keep", "keep_sensitive")
 """Counts of layers. A higher one adds time and takes away loss, so they are searched by bisection."""
 _LOSSIER = "precision.round_residuals"
-"""It cannot save a route that loses too much."""
+"""It cannot save a route that loses too much, but may be what makes a saved one fast."""
 _NO_FASTER = ("precision.calibration", "precision.scales")
 """They cannot speed up one that passes."""
 _TACTICS = "tactic.budget"
@@ -133,7 +133,7 @@ class Routes:
             yield spaces[0], "fast"
         for best in ranked(tried())[:1]:
             # A precision that is faster but too lossy may be saved by one of the knobs that only it has.
-            common = [_LOSSIER, *(axis.name for axis in self.above(best.config).axes)]
+            common = [axis.name for axis in self.above(best.config).axes if axis.name != _LOSSIER]
             lossy = [t for t in tried() if t.status is Status.INACCURATE and (t.value or math.inf) < (best.value or 0)]
             for trial in (trial for trial in lossy if not any(_outdoes(other, trial) for other in lossy)):
                 for saved in (yield from self._rescue(trial, common, trials)):
@@ -147,17 +147,26 @@ class Routes:
         self, lossy: Trial, common: Sequence[str], trials: Sequence[Trial]
     ) -> Generator[Stage, None, list[Trial]]:
         """Tries the knobs that are not `common`, and returns the fastest trial that passed, if any did."""
-        spaces = [self.above({**lossy.config, **({_TACTICS: 0} if _TACTICS in common else {})}, common, trials)]
+        base = {**lossy.config, **({_TACTICS: 0} if _TACTICS in common else {})}
+        spaces = [self.above(base, common, trials)]
         yield spaces[0], "fast"
-        # A change that helps much, though not enough, may leave fewer layers to keep wide.
-        best = min((trial.value or 0 for trial in _within(spaces, trials) if trial.ok), default=math.inf)
+
+        def saved() -> list[Trial]:
+            """One that has every layer wide passes, but is of this precision in name alone."""
+            return [t for t in ranked(_within(spaces, trials)) if PRECISION not in t.details.get("overrides", ())][:1]
+
+        # A change that helps much, though not enough, may leave fewer layers to keep wide, or pay for more of them.
+        best = min((trial.value or 0 for trial in saved()), default=math.inf)
+        unchanged = next((trial.value or 0 for trial in trials if trial.config == base), 0)
         others = [*common, *(axis.name for axis in spaces[0].axes if axis.name not in _KEPT_WIDE)]
         for trial in _within(spaces, trials):
-            helps = not trial.ok and 2 * (trial.loss or math.inf) < (lossy.loss or 0)
-            if helps and (trial.value or math.inf) < best and trial.config.keys().isdisjoint(_KEPT_WIDE):
+            loss, value, before = trial.loss or math.inf, trial.value or math.inf, lossy.loss or 0
+            is_faster = _LOSSIER in trial.config and _TIE * value < unchanged and loss < 2 * before
+            helps = not trial.ok and (2 * loss < before or is_faster)
+            if helps and value < best and trial.config.keys().isdisjoint(_KEPT_WIDE):
                 spaces.append(self.above(trial.config, others, trials))
                 yield spaces[-1], "fast"
-        return ranked(_within(spaces, trials))[:1]
+        return saved()
 
     def _confirmation(self, saved: Trial, trials: Sequence[Trial]) -> Space:
         """Its route with tactics timed. Those round a little differently, and may need a few more layers kept wide."""
