@@ -435,3 +435,14 @@ def test_damaged_channels_are_refused(values):
 def test_damaged_factors_are_refused():
     with pytest.raises(hotroute.Error, match=r"damaged.*channels\.up"):
         LayerRecord.from_json({"channels": {"up": {"values": "00" * 32, "common": "00" * 3}}})
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp8", 2e-3), ("int8", 5e-4)])
+def test_pruned_columns_do_not_widen_the_layers_after_them(precision, limit, normal, device_name):
+    pruned = normal(64, 64) / 8 * (np.arange(64) % 8 > 0)
+    body = "[a] p = MatMul(x, w)  r = Relu(p)  q = MatMul(r, v)  s = Relu(q)  t = MatMul(s, v)  y = MatMul(t, v)"
+    case = one_layer(pruned, [normal(40, 64) for _ in range(2)], body, v=normal(64, 64) / 2)
+    route = f"-precision.layers=a:{precision} -precision.scales=channel"
+    engine = build(case, device_name, "fp16", route, inputs=case.feeds)
+    assert sorted(set(precisions(engine))) == sorted({precision, "fp16"})
+    assert cosine_loss(engine.run(case.feeds[1]), case.expected(case.feeds[1])) < limit

@@ -208,6 +208,8 @@ def _multiplied(
     sums: Node = ir.Matmul(layer.shape, FLOAT32, (left, ops.derived(codes, layer.args[1])))
     if coded.zero:
         sums = ops.apply("sub", sums, _loaded(codes.sum(0, np.int64) * coded.zero))
+    # A column of zeros has any scale, and a large one would make the analysis keep later tensors in float32.
+    scales = np.where((codes != 0).any(0), scales, 0)
     factors = (_loaded(scales * coded.scale), *filter(None, [coded.peaks]))
     if coded.centred and bias is not None:
         return _Product(sums, factors, np.zeros_like(bias), (coded.centred, _loaded(bias)))
