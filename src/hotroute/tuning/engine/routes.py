@@ -133,7 +133,7 @@ class Routes:
             yield spaces[0], "fast"
         for best in ranked(tried())[:1]:
             # A precision that is faster but too lossy may be saved by one of the knobs that only it has.
-            common = [axis.name for axis in self.above(best.config).axes if axis.name != _LOSSIER]
+            common = [axis.name for axis in self.above(best.config).axes]
             lossy = [t for t in tried() if t.status is Status.INACCURATE and (t.value or math.inf) < (best.value or 0)]
             for trial in (trial for trial in lossy if not any(_outdoes(other, trial) for other in lossy)):
                 for saved in (yield from self._rescue(trial, common, trials)):
@@ -150,23 +150,15 @@ class Routes:
         base = {**lossy.config, **({_TACTICS: 0} if _TACTICS in common else {})}
         spaces = [self.above(base, common, trials)]
         yield spaces[0], "fast"
-
-        def saved() -> list[Trial]:
-            """One that has every layer wide passes, but is of this precision in name alone."""
-            return [t for t in ranked(_within(spaces, trials)) if PRECISION not in t.details.get("overrides", ())][:1]
-
-        # A change that helps much, though not enough, may leave fewer layers to keep wide, or pay for more of them.
-        best = min((trial.value or 0 for trial in saved()), default=math.inf)
+        best = min((trial.value or 0 for trial in _rescued(_within(spaces, trials))), default=math.inf)
         unchanged = next((trial.value or 0 for trial in trials if trial.config == base), 0)
         others = [*common, *(axis.name for axis in spaces[0].axes if axis.name not in _KEPT_WIDE)]
         for trial in _within(spaces, trials):
-            loss, value, before = trial.loss or math.inf, trial.value or math.inf, lossy.loss or 0
-            is_faster = _LOSSIER in trial.config and _TIE * value < unchanged and loss < 2 * before
-            helps = not trial.ok and (2 * loss < before or is_faster)
-            if helps and value < best and trial.config.keys().isdisjoint(_KEPT_WIDE):
+            helps = not trial.ok and _helps(trial, lossy.loss or 0, unchanged)
+            if helps and (trial.value or math.inf) < best and trial.config.keys().isdisjoint(_KEPT_WIDE):
                 spaces.append(self.above(trial.config, others, trials))
                 yield spaces[-1], "fast"
-        return saved()
+        return _rescued(_within(spaces, trials))[:1]
 
     def _confirmation(self, saved: Trial, trials: Sequence[Trial]) -> Space:
         """Its route with tactics timed. Those round a little differently, and may need a few more layers kept wide."""
@@ -205,6 +197,18 @@ class Routes:
 
 def _within(spaces: Sequence[Space], trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if any(each.locate(trial.config) is not None for each in spaces)]
+
+
+def _rescued(trials: Iterable[Trial]) -> list[Trial]:
+    """Those that passed, fastest first. One that keeps every layer wide is of its precision in name alone."""
+    return [trial for trial in ranked(trials) if PRECISION not in trial.details.get("overrides", ())]
+
+
+def _helps(change: Trial, loss_before: float, time_before: float) -> bool:
+    """Whether it may leave fewer layers to keep wide, or pay for more of them."""
+    loss, time = change.loss or math.inf, change.value or math.inf
+    is_faster = _LOSSIER in change.config and _TIE * time < time_before
+    return 2 * loss < loss_before or (is_faster and loss < 2 * loss_before)
 
 
 def _outdoes(one: Trial, other: Trial) -> bool:
