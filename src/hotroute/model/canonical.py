@@ -10,7 +10,7 @@ import onnx
 
 from hotroute.core.errors import Error
 from hotroute.core.layer_rules import node_name
-from hotroute.model.wiring import domain_of, nested_nodes, reads
+from hotroute.model.wiring import domain_of, nested_nodes, reads, subgraphs
 
 _Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
@@ -27,9 +27,8 @@ def canonicalize(proto: onnx.ModelProto) -> None:
 def _bodies(body: _Body) -> Iterator[_Body]:
     """Innermost first, since sorting a body copies its nodes."""
     for node in body.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _bodies(attribute.g)
+        for graph in subgraphs(node):
+            yield from _bodies(graph)
     yield body
 
 

@@ -15,7 +15,7 @@ from hotroute.model import Model
 from hotroute.model.ort import Session, Settings
 from hotroute.model.ort.foreign import carry_as_float
 from hotroute.model.weights import dtype_of, is_external
-from hotroute.model.wiring import domain_of, nested_nodes
+from hotroute.model.wiring import domain_of, nested_nodes, subgraphs
 from hotroute.plan.pipeline import Value
 
 
@@ -68,7 +68,7 @@ class Extractor:
     def infer(self, node: onnx.NodeProto, operands: Mapping[str, TypeProto | TensorProto]) -> dict[str, TypeProto]:
         """The type of each output, as far as the operands decide it. Raises `Error` if nothing can run the node."""
         proto = self.extract([node], operands, {name: TypeProto() for name in node.output if name})
-        for graph in _subgraphs(proto.graph.node[-1]):  # Exporters state there the shapes that they happened to trace.
+        for graph in _bodies(proto.graph.node[-1]):  # Exporters state there the shapes that they happened to trace.
             graph.ClearField("value_info")
             for value in (*graph.input, *graph.output):
                 if _element(value.type).HasField("tensor_type"):
@@ -133,8 +133,8 @@ def _body(proto: onnx.ModelProto) -> onnx.GraphProto:
     return body
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterable[onnx.GraphProto]:
-    return [attribute.g for inner in nested_nodes(node) for attribute in inner.attribute if attribute.HasField("g")]
+def _bodies(node: onnx.NodeProto) -> Iterable[onnx.GraphProto]:
+    return [graph for inner in nested_nodes(node) for graph in subgraphs(inner)]
 
 
 def _element(kind: TypeProto) -> TypeProto:
