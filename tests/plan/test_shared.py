@@ -8,6 +8,7 @@ import pytest
 
 import hotroute
 from hotroute import Error
+from hotroute.core import tensors
 from hotroute.plan import archive, file
 from hotroute.plan.file import read_plan, write_plan
 from tests.model.text import model, normal
@@ -43,6 +44,7 @@ def test_the_weights_take_no_more_room_than_in_the_model(tmp_path, monkeypatch, 
     if lazy:
         monkeypatch.setattr(file, "_EAGER_BYTES", 0)
         monkeypatch.setattr(archive, "_CHUNK_BYTES", 5000)
+        monkeypatch.setattr(tensors, "_PIECE", 700)
     built = hotroute.build(network(dtype), "sim", precision)
     built.save(path := tmp_path / "m.plan")
     original = joined(built.plan.source.weights)

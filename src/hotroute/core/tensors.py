@@ -1,6 +1,7 @@
 """Element types, and the description of a model's inputs and outputs."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,6 +25,8 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+_PIECE = 1 << 18
+
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype in (BFLOAT16, FLOAT8)
@@ -32,6 +35,12 @@ def is_float(dtype: DType) -> bool:
 def raw_bytes(array: Array) -> Array:
     """The bytes of `array`, without a copy if it is C-contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def pieces(shape: Sequence[int], axis: int) -> list[slice]:
+    """Cuts an axis so that each piece fits the processor's cache, where a transposing copy is several times faster."""
+    step = max(_PIECE * shape[axis] // max(math.prod(shape), 1), 1)
+    return [slice(start, start + step) for start in range(0, shape[axis], step)]
 
 
 def require_tensors(outputs: Mapping[str, object], refused: str) -> None:

@@ -3,16 +3,20 @@
 import bisect
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from hotroute.core.errors import Error
-from hotroute.core.tensors import BFLOAT16, FLOAT16, FLOAT32, Array, DType, raw_bytes
+from hotroute.core.tensors import BFLOAT16, FLOAT16, FLOAT32, Array, DType, pieces, raw_bytes
 from hotroute.plan.archive import LazyBytes, length_of, read_span
 from hotroute.plan.codec import Malformed
+
+T = TypeVar("T")
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _BITS, _DIFFERENCE = np.dtype("<i4"), np.dtype("<i2")
@@ -55,28 +59,65 @@ class Shared:
             return 0
         return math.prod(self.shape) * _DIFFERENCE.itemsize + self.outliers * _BITS.itemsize
 
-    def widened(self, weights: Sequence[Array]) -> Array:
-        """The view's elements, as a flat array of the tensor's type."""
+    def each_piece(self, weights: Sequence[Array], work: Callable[[slice, Array], T]) -> list[T]:
+        """Gives `work` each run of the tensor's flat indices, with the view's elements there in the tensor's type."""
         flat = read_span(weights, self.place, self.view_end).view(self.stored)
         view = np.lib.stride_tricks.as_strided(flat, self.shape, [n * flat.itemsize for n in self.strides])
-        with np.errstate(all="ignore"):
-            return np.ascontiguousarray(view).astype(self.dtype, copy=False).ravel()
+        row = math.prod(self.shape[1:])
+
+        def one(rows: slice) -> T:
+            with np.errstate(all="ignore"):
+                near = view[rows].astype(self.dtype, order="K").ravel()
+            return work(slice(rows.start * row, rows.start * row + near.size), near)
+
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(one, pieces(self.shape, 0)))
 
 
 def residue(view: Shared, tensor: Array, weights: Sequence[Array]) -> tuple[Shared, list[Array]] | None:
     """What must be stored to restore the bytes of `tensor` exactly, or None if `view` holds something else."""
-    near = view.widened(weights)
+
+    def is_exact(part: slice, near: Array) -> bool:
+        same = np.array_equal(raw_bytes(near), raw_bytes(tensor.view(view.dtype)[part]))
+        return same and (view.stored == view.dtype or not np.isnan(near).any())
+
     if view.stored.itemsize >= view.dtype.itemsize:
-        exact = np.array_equal(raw_bytes(near), tensor) and (view.stored == view.dtype or not np.isnan(near).any())
-        return (view, []) if exact else None
+        return (view, []) if all(view.each_piece(weights, is_exact)) else None
     bits = tensor.view(_BITS)
-    difference = bits - near.view(_BITS)
-    short = difference.astype(_DIFFERENCE)
-    outliers = (short != difference) | (short == _OUTLIER) | np.isnan(near)  # How a NaN widens is up to NumPy.
-    if (count := int(np.count_nonzero(outliers))) > _MOST_OUTLIERS * bits.size:
+    shorts = np.empty(bits.size, _DIFFERENCE)
+
+    def subtract(part: slice, near: Array) -> Array:
+        """Fills its part of `shorts`, and returns the bits of its outliers."""
+        short = shorts[part]
+        short[:] = difference = bits[part] - near.view(_BITS)
+        odd = (short != difference) | (short == _OUTLIER) | np.isnan(near)  # How a NaN widens is up to NumPy.
+        short[odd] = _OUTLIER
+        return np.compress(odd, bits[part])
+
+    outliers = np.concatenate(view.each_piece(weights, subtract))
+    if outliers.size > _MOST_OUTLIERS * bits.size:
         return None
-    short[outliers] = _OUTLIER
-    return replace(view, outliers=count), [short, bits[outliers]]
+    return replace(view, outliers=outliers.size), [shorts, outliers]
+
+
+def _restored(view: Shared, stored: Array, weights: Sequence[Array]) -> Array:
+    """The tensor, from what `residue` gave."""
+    tensor = np.empty(math.prod(view.shape), view.dtype)
+    if view.outliers is None:
+        view.each_piece(weights, tensor.__setitem__)
+        return tensor
+    bits, shorts = tensor.view(_BITS), stored[: tensor.size * _DIFFERENCE.itemsize].view(_DIFFERENCE)
+
+    def add(part: slice, near: Array) -> Array:
+        """Fills its part of `bits`, and returns the places of its outliers."""
+        np.add(near.view(_BITS), shorts[part], out=bits[part])
+        return np.flatnonzero(shorts[part] == _OUTLIER) + int(part.start)
+
+    outliers = np.concatenate(view.each_piece(weights, add))
+    if outliers.size != view.outliers:
+        raise Error("The plan is damaged: a tensor of its source cannot be restored; build it again")
+    bits[outliers] = stored[shorts.nbytes :].view(_BITS)
+    return tensor
 
 
 class Restored(LazyBytes):
@@ -102,29 +143,22 @@ class Restored(LazyBytes):
         self._starts.append(self.nbytes)
 
     def read(self, start: int, end: int) -> Array:
-        pieces, number = [], bisect.bisect_right(self._starts, start) - 1
+        found, number = [], bisect.bisect_right(self._starts, start) - 1
         while number < len(self._parts) and (first := self._starts[number]) < end:
             (offset, shared), low, high = self._parts[number], max(start, first), min(end, self._starts[number + 1])
             if shared:
-                pieces.append(self._tensor(shared, offset)[low - first : high - first])
+                found.append(self._tensor(shared, offset)[low - first : high - first])
             elif low < high:
-                pieces.append(read_span(self._rest, offset + low - first, offset + high - first))
+                found.append(read_span(self._rest, offset + low - first, offset + high - first))
             number += 1
-        data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
+        data = found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.uint8), *found])
         data.flags.writeable = False
         return data
 
     def _tensor(self, shared: Shared, offset: int) -> Array:
         if (data := self._in_use.get(shared.start)) is None:
-            data = shared.widened(self._weights)
-            if shared.outliers is not None:
-                stored = read_span(self._rest, offset, offset + shared.residue_bytes)
-                short = stored[: data.size * _DIFFERENCE.itemsize].view(_DIFFERENCE)
-                data, outliers = data.view(_BITS) + short, short == _OUTLIER
-                if np.count_nonzero(outliers) != shared.outliers:
-                    raise Error("The plan is damaged: a tensor of its source cannot be restored; build it again")
-                data[outliers] = stored[short.nbytes :].view(_BITS)
-            self._in_use[shared.start] = data
+            stored = read_span(self._rest, offset, offset + shared.residue_bytes)
+            data = self._in_use[shared.start] = _restored(shared, stored, self._weights)
         return raw_bytes(data)
 
     def _spans(self) -> Iterator[tuple[int, int]]:

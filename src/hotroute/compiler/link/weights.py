@@ -7,11 +7,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from hotroute.compiler.fusion.lower import Weight
-from hotroute.core.tensors import Array
+from hotroute.core.tensors import Array, pieces
 from hotroute.plan.program import ALIGNMENT
-
-_PIECE = 1 << 18
-"""Elements converted at a time. A transposing copy is several times faster while it stays in the cache."""
 
 
 class Packer:
@@ -69,15 +66,14 @@ def _is_copy(one: Weight, other: Weight) -> bool:
 def pack(places: Iterable[tuple[Weight, int]], nbytes: int) -> Array:
     """A block of at least `nbytes`, with each weight at its byte offset."""
     block = np.zeros(nbytes + -nbytes % ALIGNMENT, np.uint8)
-    pieces = []
+    copies = []
     for weight, place in places:
         values = np.atleast_1d(weight.values)
         target = block[place : place + values.size * weight.dtype.itemsize].view(weight.dtype).reshape(values.shape)
         axis = max(values.ndim - 2, 0)
-        step = max(_PIECE * values.shape[axis] // max(values.size, 1), 1)
-        for start in range(0, values.shape[axis], step):
-            part = (*[slice(None)] * axis, slice(start, start + step))
-            pieces.append((target[part], values[part]))
+        for piece in pieces(values.shape, axis):
+            part = (*[slice(None)] * axis, piece)
+            copies.append((target[part], values[part]))
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda piece: np.copyto(piece[0], piece[1], "unsafe"), pieces))
+        list(threads.map(lambda copy: np.copyto(copy[0], copy[1], "unsafe"), copies))
     return block
