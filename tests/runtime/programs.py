@@ -145,7 +145,7 @@ class Bench:
 
     def engine(self, *programs, **fields):
         if self.on_gpu:
-            fields = {"target": self.device.target, "binaries": self.kernels} | fields
+            fields = {"target": self.device.target, "binaries": self.kernels, "report": {"assumed": []}} | fields
             return ProgramEngine(plan_of(*programs, **fields), self.device)
         return ProgramEngine(plan_of(*programs, **fields), self.device, self.kernels, "sim")
 
