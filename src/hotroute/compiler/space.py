@@ -54,7 +54,7 @@ class _Alternatives(Observer):
 
 
 def promising(graph: Graph, base: Route, target: Target, timed: bool) -> Mapping[str, Sequence[bool | int | str]]:
-    """Knobs that change this model's program, most promising first."""
+    """Knobs that change this model's program, those that promise most for their trials' time first."""
     final, tasks = schedule(graph, base, alternatives := _Alternatives())
     passes = alternatives.space
     space = {name: values for name, values in passes.items() if name == quantize.ROUND_RESIDUALS.name}
@@ -64,10 +64,7 @@ def promising(graph: Graph, base: Route, target: Target, timed: bool) -> Mapping
         space[STREAMS.name] = [1, 2, 4]
     if timed:
         space[PER_KERNEL.name] = [False, True]
-        space[BUDGET.name] = [value for value in BUDGET.values if value >= base[BUDGET]]
     space |= passes
-    if timed:
-        space[ptxas.SEARCH.name] = [False, True]
     groups = {task.group for task in tasks}
     present = {knob for group in groups for tactic in tactics(group, target, base) for knob in tactic.traits}
     # Timing has already given a feature to each kernel that it suits, but has not seen the whole model without it.
@@ -76,6 +73,9 @@ def promising(graph: Graph, base: Route, target: Target, timed: bool) -> Mapping
         space |= {
             knob.name: knob.values for knob in (writer.RELEASE, writer.PREFETCH, writer.PRELOAD, writer.DEPENDENT)
         }
+    if timed:  # These compile hundreds of kernels, and once kept would slow every later trial that has a new one.
+        space[BUDGET.name] = [value for value in BUDGET.values if value >= base[BUDGET]]
+        space[ptxas.SEARCH.name] = [False, True]
     return space
 
 

@@ -16,17 +16,17 @@ from hotroute.compiler.autotune.history import History
 from hotroute.compiler.autotune.timing_cache import TimingCache
 from hotroute.compiler.codegen.tactic import Call, Candidate, Tactic
 from hotroute.compiler.codegen.tactics import RESIDENT, SPECIALISED, without_long_shots
+from hotroute.compiler.ir.target import Target
 from hotroute.compiler.knobs import KNOBS
+from hotroute.compiler.space import promising
 from hotroute.core.engine import REFINING, TIMING, FinishEarly, can_finish_early
 from hotroute.runtime.sim.device import SimDevice
 from tests.compiler.models import CASES, Case, assert_close, dense, normal
+from tests.compiler.stages import imported
 
 ROUTE = "-precision=fp16 -tactic.budget=100 -matmul.cublaslt=off"
-TWO_LAYERS = Case(
-    "(float[16, 32] x) => (float[16, 32] y) { a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)  y = Tanh(c) }",
-    {"u": dense(32, 32), "v": dense(32, 32)},
-    [{"x": normal(16, 32)}],
-)
+TEXT = "(float[16, 32] x) => (float[16, 32] y) { a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)  y = Tanh(c) }"
+TWO_LAYERS = Case(TEXT, {"u": dense(32, 32), "v": dense(32, 32)}, [{"x": normal(16, 32)}])
 
 
 class ScriptedGpu(SimDevice):
@@ -111,6 +111,37 @@ def test_a_variant_wins_only_if_it_compiles(tmp_path, monkeypatch):
     (tmp_path / "timings.jsonl").unlink()
     monkeypatch.setattr(timed, "fault", lambda candidate, *_: "it did not compile" * ("late" in candidate.name))
     assert not any("late" in name for name in choose(ScriptedGpu(favouring("late")), tmp_path))
+
+
+def test_fallbacks_for_the_plainest_tactics_are_compiling_before_the_check_waits_for_one(tmp_path, monkeypatch):
+    case = Case(TEXT, {"u": dense(32, 256), "v": dense(256, 32)}, [])
+    (graph, tasks), route, device = case.scheduled(ROUTE), KNOBS.parse(ROUTE), ScriptedGpu(favouring("resident"))
+    target = timed.target_of(device)
+    plain = [[x.write() for x in timed.tactics(task.group, target, route) if not x.traits] for task in tasks]
+    unfit, submitted, waited_for = {each[0].calls[0].source.key for each in plain}, set(), []
+
+    class Recording(NoCompiler):
+        def submit(self, source):
+            submitted.add(source.key)
+            future = super().submit(source)
+            future.result().shared = (source.key in unfit) << 20
+            return future
+
+    def first_usable(*arguments, real=timed.first_usable):
+        before = set(submitted)
+        found = real(*arguments)
+        waited_for.append(submitted - before)
+        return found
+
+    monkeypatch.setattr(timed, "first_usable", first_usable)
+    monkeypatch.setattr(timed, "shortlist", lambda ranked, _: [x for x in ranked if RESIDENT in x.traits][:1])
+    timed.TimedChoice(graph, tasks, route, device, Recording(), TimingCache(tmp_path / "t"), lambda *_: None).choose()
+    assert waited_for == [set(), set()]
+
+
+def test_the_knobs_with_the_slowest_trials_are_searched_last():
+    space = promising(imported(TWO_LAYERS.model), KNOBS.parse("-precision=fp16"), Target.typical(90), timed=True)
+    assert len(space) > 5 and [*space][-2:] == ["tactic.budget", "ptxas.search"]
 
 
 def test_the_whole_model_has_the_last_word(tmp_path):

@@ -36,10 +36,13 @@ def choose_by_estimate(
     else:
         for candidate in choices.values():
             submit(candidate, pool)
-        for done, (group, task) in enumerate(examples.items(), 1):
+        for done, group in enumerate(examples, 1):
+            if fault(choices[group], pool, target):
+                submit_fallbacks(group, ranked[group], pool)
+            progress("Compiling", done, len(examples))
+        for group, task in examples.items():
             if fault(choices[group], pool, target):
                 choices[group] = first_usable(task, ranked[group], pool, target)
-            progress("Compiling", done, len(examples))
     return choices
 
 
@@ -68,9 +71,19 @@ def fault(candidate: Candidate, pool: CompilePool, target: Target) -> str | None
     )
 
 
+def submit_fallbacks(group: Group, ranked: Sequence[Tactic], pool: CompilePool) -> None:
+    """Starts on the next two that `first_usable` would try, so that those of several groups compile side by side."""
+    for tactic in _attempts(group, ranked)[1:3]:
+        submit(tactic.write(), pool)
+
+
+def _attempts(group: Group, ranked: Sequence[Tactic]) -> Sequence[Tactic]:
+    return ranked if isinstance(group, Custom) else ranked[:: -(-len(ranked) // _ATTEMPTS)]
+
+
 def first_usable(task: Task, ranked: Sequence[Tactic], pool: CompilePool, target: Target) -> Candidate:
     faults = []
-    for tactic in ranked if isinstance(task.group, Custom) else ranked[:: -(-len(ranked) // _ATTEMPTS)]:
+    for tactic in _attempts(task.group, ranked):
         candidate = tactic.write()
         faults.append(fault(candidate, pool, target))
         if faults[-1] is None:

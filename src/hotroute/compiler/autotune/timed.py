@@ -11,7 +11,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from hotroute.compiler.autotune import ptxas
-from hotroute.compiler.autotune.estimated import distinct, fault, first_usable, submit
+from hotroute.compiler.autotune.estimated import distinct, fault, first_usable, submit, submit_fallbacks
 from hotroute.compiler.autotune.history import History, Outcome, Pick, library_call, with_algorithm
 from hotroute.compiler.autotune.tactic_timer import TacticTimer, agree
 from hotroute.compiler.autotune.timing_cache import TimingCache
@@ -89,6 +89,10 @@ class _Shortlist:
     def group(self) -> Group:
         return self.task.group
 
+    @cached_property
+    def plainest(self) -> Candidate:
+        return self.plain[0].write()
+
     @property
     def ranking(self) -> list[Candidate]:
         return sorted(self.times, key=self.times.__getitem__)
@@ -155,6 +159,8 @@ class TimedChoice:
             except FinishEarly:
                 self._cut_short = True
                 self._drop_uncompiled(shortlists[done:])
+            if fault(each.plainest, self._pool, self._target):
+                submit_fallbacks(each.group, each.plain, self._pool)
             self._time(each)
             total += each.weight
             if self._times_whole_model and not each.earlier and each.weight > _HOT * total:
@@ -199,7 +205,7 @@ class TimedChoice:
                     each.picks[candidate] = pick = Pick(places[id(tactic)], candidate.name)
                     each.written[pick] = candidate
                 each.entrants = list(each.picks)
-            for candidate in (plain[0].write(), *each.entrants[:_FEWEST]):
+            for candidate in (each.plainest, *each.entrants[:_FEWEST]):
                 submit(candidate, self._pool)
             yield each
 
