@@ -56,6 +56,9 @@ SELECTIONS = """(float[3, 5000] x, int64[3, 5000] at) => (float[a, b] top, float
 SUPPRESSION = """(float[2, 200, 4] boxes, float[2, 2, 200] scores) => (int64[n, 3] y) {
     y = NonMaxSuppression(boxes, scores, many, iou)
 }"""
+REGIONS = """(float[2, 3, 7, 9] x, float[3, 4] boxes) => (float[3, 3, 2, 3] y) {
+    y = RoiAlign<output_height=2, output_width=3, spatial_scale=0.5>(x, boxes, images)
+}"""
 
 
 def models():
@@ -64,7 +67,9 @@ def models():
     decoder, at = decoders.grouped(), np.random.default_rng(0).integers(0, 99, (3, 5000))
     decoder.feeds = [decoders.feed(decoder, 70, 1) | decoders.caches(decoder, 70)]
     decoder.profile = decoders.profile(decoder)
+    boxes = np.float32([[0, 0, 17, 13], [3.3, 2.1, 4, 12], [-4, -3, 30, 9]])
     exact = {
+        "regions": Case(REGIONS, {"images": ints(1, 0, 1)}, [{"x": normal(2, 3, 7, 9), "boxes": boxes}]),
         "selections": Case(SELECTIONS, {"many": ints(4500), "one": ints(1)[0]}, [{"x": normal(3, 5000), "at": at}]),
         "suppression": Case(SUPPRESSION, {"many": ints(70), "iou": np.float32([0.3])}, [detections(2, 2, 200)]),
     }
