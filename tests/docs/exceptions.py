@@ -11,6 +11,7 @@ NOT_RUN = {
     "pytest tests/optional/exports.py": "needs PyTorch and downloads models",
     "tests.optional.carried": "compiles hundreds of kernels, and runs them on a GPU",
     "tests.optional.large_graphs": "needs a GPU",
+    "compute-sanitizer --tool memcheck python -m pytest": "needs a GPU",
     "python -m benchmarks.run": "needs a GPU and PyTorch",
     "python -m benchmarks.versions": "needs a GPU, and the benchmark's exports",
     "python -m benchmarks.tuned": "needs a GPU, and the benchmark's exports",
