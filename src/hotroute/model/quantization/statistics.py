@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from hotroute.core.tensors import FLOAT32, Array
+from hotroute.core.tensors import FLOAT32, Array, pieces
 
 LIMITS = {"fp8": 448.0, "int8": 127.0}
 """The largest magnitude that each format holds."""
@@ -20,7 +20,6 @@ _DROPPED_BITS = 17
 """A value's bin is its float32 pattern without these bits, which makes 64 bins an octave."""
 _BINS = 1 << (31 - _DROPPED_BITS)
 _INFINITY = 0x7F800000
-_PIECE = 1 << 18
 _MOST_KEYS = 1 << 12
 _PERCENTILE = 0.9999
 _SHARES = np.geomspace(1, 1 / 2, 17)
@@ -65,8 +64,8 @@ class Distribution:
 
     def add(self, values: Array) -> None:
         bits = values.reshape(-1).view(np.uint32)
-        for start in range(0, bits.size, _PIECE):
-            self._counts += np.bincount(bits[start : start + _PIECE] >> _DROPPED_BITS, None, 2 * _BINS).reshape(2, -1)
+        for piece in pieces(bits.shape, 0):
+            self._counts += np.bincount(bits[piece] >> _DROPPED_BITS, None, 2 * _BINS).reshape(2, -1)
         self.low, self.high = float(values.min(initial=self.low)), float(values.max(initial=self.high))
 
     def magnitudes(self) -> Histogram | None:
