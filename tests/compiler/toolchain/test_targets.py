@@ -1,11 +1,19 @@
 """Real compiles for GPUs that are not here."""
 
+import re
+
 import pytest
 
 import hotroute
+from hotroute.compiler.autotune.estimated import fault
+from hotroute.compiler.codegen.matmul_tactics import PERSISTENT, TMA, matmul_tactics
+from hotroute.compiler.ir.target import Target
+from hotroute.compiler.knobs import KNOBS
+from hotroute.compiler.toolchain.kernel_cache import KernelCache, own_folder
+from hotroute.compiler.toolchain.pool import CompilePool
 from hotroute.plan.file import read_plan
 from hotroute.plan.program import Launch, TensorMap
-from tests.compiler.models import CASES, assert_close
+from tests.compiler.models import CASES, Case, assert_close, dense
 from tests.model.text import model
 
 
@@ -46,3 +54,28 @@ def test_a_build_says_which_knobs_it_overrode(caplog):
     assert described["route_in_effect"] == "-launch.dependent=off -matmul.tma=off -matmul.split_k=off -tactic.budget=0"
     assert described["overrides"].keys() == {"launch.dependent", "matmul.tma", "tactic.budget"}
     assert "needs sm_90" in caplog.text
+
+
+OPERANDS = {
+    "a concatenation": ("a, b, c", "x = Concat<axis=1>(a, b, c)  y = MatMul(x, w)", 1536),
+    "a product": ("a, b", "x = Mul(a, b)  y = MatMul(x, w)", 512),
+    "a residual": ("a, b", "x = MatMul(a, w)  y = Add(x, b)", 512),
+}
+
+
+@pytest.mark.parametrize("name", OPERANDS)
+@pytest.mark.parametrize("capability", [89, 90])
+def test_the_largest_tilings_that_are_offered_fit_in_shared_memory(name, capability):
+    names, nodes, depth = OPERANDS[name]
+    inputs = ", ".join(f"float16[16384, 512] {each}" for each in names.split(", "))
+    weights = {"w": dense(depth, 512).astype("float16")}
+    [task] = Case(f"({inputs}) => (float16[16384, 512] y) {{ {nodes} }}", weights, []).scheduled("-precision=fp16")[1]
+    target, largest = Target.typical(capability), {}
+    for tactic in matmul_tactics(task.group, target, KNOBS.parse("-precision=fp16")):
+        if tactic.traits in (set(), {TMA, PERSISTENT}):
+            candidate = tactic.write()
+            m, n, k, _, stages = map(int, re.findall(r"\d+", candidate.name)[:5])
+            largest.setdefault(tactic.traits, []).append(((m + n) * k * stages + m * n, candidate))
+    chosen = [candidate for each in largest.values() for _, candidate in sorted(each, key=lambda x: -x[0])[:2]]
+    with CompilePool(capability, KernelCache(own_folder())) as pool:
+        assert chosen and [fault(candidate, pool, target) for candidate in chosen] == [None] * len(chosen)

@@ -8,11 +8,13 @@ from functools import partial
 
 from hotroute.compiler.codegen.matmul import Tiling, tma_operands, write_matmul
 from hotroute.compiler.codegen.panels import UNEVEN_WIDTHS
+from hotroute.compiler.codegen.printer import loads
 from hotroute.compiler.codegen.splits import WORKSPACE_LIMIT
+from hotroute.compiler.codegen.strided import strided
 from hotroute.compiler.codegen.tactic import Tactic, dot_side, trait
 from hotroute.compiler.ir.groups import Contraction
 from hotroute.compiler.ir.packed import run_length
-from hotroute.compiler.ir.scalar import Load, variables, walk
+from hotroute.compiler.ir.scalar import Expr, Load, variables, walk
 from hotroute.compiler.ir.target import Target
 from hotroute.core.knobs import Route
 from hotroute.core.sizes import Operation, largest, terms, typical
@@ -57,6 +59,15 @@ class _MatmulCosts:
         self.run = math.gcd(*map(typical, divisors))
         """K is a sequence of runs this long, such as a convolution's channels; 0 if it is one run."""
         self.has_windows = self.run > 0
+        self.loaded = self._loaded(group.left, "m"), self.item if group.packing else self._loaded(group.right, "n")
+        """The bytes that are loaded for an element of each operand: more, if it is computed or concatenated."""
+        stored, column = [store.value for store in group.stores], "j" if group.paired else "n"
+        added = [x for x in loads(stored) if x.variables >= {"m", column} and strided(x, "m", column)]
+        self.copied = sum(x.dtype.itemsize for x in (*stored, *added))
+        """The bytes that TMA moves in the epilogue, for an element of the result."""
+
+    def _loaded(self, operand: Expr, side: str) -> int:
+        return max(sum(x.dtype.itemsize for x in loads([operand]) if x.variables >= {side, "k"}), self.item)
 
     def tilings(self) -> Iterator[Tiling]:
         most = 128 * 64 if self.group.precision == "fp32" else 128 * 256 // (1 if self.target.hopper else 2)
@@ -102,8 +113,8 @@ class _MatmulCosts:
                 yield tiling
                 if self.has_tma and base.m >= 64:
                     yield replace(tiling, loads="tma")
-        stores = sum(store.value.dtype.itemsize for store in self.group.stores) * base.m * base.n
-        stages = min((self.target.shared - stores - 1024) // ((base.m + base.n) * base.k * self.item), 5)
+        room = self.target.shared - self.copied * base.m * base.n - 1024
+        stages = min(room // ((base.m + base.n) * base.k * self.item), 5)
         # In a persistent loop with two dots, each instruction of the tensor cores waits for the one before it.
         suited = base.m * base.n >= 128 * 128 and base.n not in UNEVEN_WIDTHS
         if self.has_tma and tiles > sms and suited and stages >= 3:
@@ -120,7 +131,16 @@ class _MatmulCosts:
         fitting = replace(base, stages=fewest).most_together(self.group, self.target)
         if (together := min(math.ceil(programs / sms), fitting, 4)) > 1:
             counts.add(min(self.target.shared // together // stage, deepest))
+        if steps > 1 and base.m * base.n > _SIDES[0] ** 2:  # One step has no pipeline, and one tile must remain.
+            counts = {min(count, self._most_stages(base)) for count in counts}
         return sorted(count for count in counts if count >= fewest)
+
+    def _most_stages(self, base: Tiling) -> int:
+        """Triton keeps the loads of all stages but one, and that one's tile if it is computed or wgmma reads it."""
+        sides, wgmma = (base.m, base.n), self.target.hopper and base.m >= 64
+        operands = zip(sides, (self.group.left, self.group.right), strict=True)
+        current = sum(side for side, x in operands if wgmma or not isinstance(x, Load)) * base.k * self.item
+        return 1 + (self.target.shared - current) // ((base.m * self.loaded[0] + base.n * self.loaded[1]) * base.k)
 
     def _resident(self, m: int, n: int) -> Iterator[Tiling]:
         is_weight = isinstance(self.group.right, Load) and self.group.operands[self.group.right.operand].constant
