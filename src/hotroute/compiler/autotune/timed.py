@@ -150,7 +150,8 @@ class TimedChoice:
     def choose(self) -> dict[Group, Candidate]:
         """The heaviest groups go first, so that their variants compile while the others are timed."""
         shortlists, total = list(self._shortlists()), 0.0
-        for candidate in chain(*(each.entrants for each in shortlists)):
+        # A long kernel that started last would compile alone, with the other cores idle.
+        for candidate in sorted(chain(*(each.entrants for each in shortlists)), key=_is_long, reverse=True):
             submit(candidate, self._pool)
         for done, each in enumerate(shortlists):
             try:
@@ -259,8 +260,7 @@ class TimedChoice:
             rankings = _by_language(c for c in each.finalists if c in each.picks and not library_call(c))
             for candidate in (c for ranking in rankings for c in ranking[: _VARIED if each.uses > 1 else 1]):
                 releases = ["late", "early"] if each.times[candidate] < _BRIEF else ["late"]
-                is_long = any(call.source and call.source.text.count("\n") > _LONG for call in candidate.calls)
-                releases = [] if is_long or isinstance(each.group, Custom) else releases
+                releases = [] if _is_long(candidate) or isinstance(each.group, Custom) else releases
                 yield replace(pick := each.picks[candidate], spread=True)
                 for released in (pick.setting(RELEASE, value) for value in releases):
                     yield from (released, replace(released, spread=True))
@@ -413,6 +413,10 @@ class TimedChoice:
 
 def _tactics_on(target: Target, group: Group, route: Route) -> list[Tactic]:
     return tactics(group, target, route)
+
+
+def _is_long(candidate: Candidate) -> bool:
+    return any(call.source and call.source.text.count("\n") > _LONG for call in candidate.calls)
 
 
 def _by_language(candidates: Iterable[Candidate]) -> Iterable[list[Candidate]]:
