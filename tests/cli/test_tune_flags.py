@@ -40,6 +40,8 @@ def test_a_trial_of_a_journal_is_saved_without_tuning_again(cli, sample):
     assert [cli(*sweep, "--pick", n, "-o", "p.plan", "--json").json["passed"] for n in (0, 1)] == [True, False]
     assert cli("inspect", "lossy.plan", "--json").json["fingerprint"] == lossy["fingerprint"]
     assert lossy["status"] == "inaccurate" and Path("j.jsonl").read_bytes() == journal
+    Path("j.jsonl").write_bytes(journal + b'{"kind": "dropped", "route": "-precision=fp32 -threads=1"}\n')
+    assert not cli(*sweep, "--pick", "0", "-o", "p.plan", "--json").json["passed"]
     assert "no trial 7" in cli(*sweep, "--pick", "7", "-o", "p.plan").refusal
     assert "--journal" in cli(*TUNE, "--pick", "1", "-o", "p.plan").refusal
 

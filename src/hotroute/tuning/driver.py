@@ -60,6 +60,8 @@ class Driver:
         self.trials: list[Trial] = []
         self.outdated: tuple[Trial, ...] = ()
         """The journal's trials that an earlier gate scored. They are no part of this sweep."""
+        self.dropped = frozenset[str]()
+        """The routes that passed their trials and failed in a final, of this run or an earlier one."""
         self.stopped, self.warnings = Stop.FINISHED, list[str]()
         self._request, self._observer = request, observer
         self._start, self._preparing_seconds = clock(), 0.0
@@ -71,7 +73,7 @@ class Driver:
             if (path := self._request.journal) is not None:
                 journal = resources.enter_context(Journal(path, subject.fingerprints(), subject.rescores()))
                 self._journal = journal
-                self.trials, self.outdated = list(journal.trials), journal.outdated
+                self.trials, self.outdated, self.dropped = list(journal.trials), journal.outdated, journal.dropped
                 if self.outdated and not self.trials:
                     self.warn(f"An earlier version of the accuracy gate scored {path}, so its routes are tried again")
             self._sweep = Sweep(subject.start(), self._journal, self._observer)
@@ -103,10 +105,12 @@ class Driver:
         self._sweep.run_unlisted(config)
 
     def drop(self, fingerprints: Container[str | None]) -> None:
-        """Records that these programs failed in the final, for those who take a route from the journal."""
+        """Records that these programs failed in the final, for those who take a route other than the winner."""
         for trial in self.trials:
-            if self._journal and trial.ok and trial.fingerprint in fingerprints:
-                self._journal.drop(trial.route)
+            if trial.ok and trial.fingerprint in fingerprints:
+                self.dropped |= {trial.route}
+                if self._journal:
+                    self._journal.drop(trial.route)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

@@ -133,6 +133,7 @@ class Final:
                 return Decision(winner, verdict.loss, lineup, frozenset(self.dropped), times)
             if self.needs_default or winner != self.default or len(eligible) == 1:
                 self._drop(winner, verdict.complaint)
+            self._leave_out(winner, verdict.complaint)  # The default stays in the timings, as their yardstick.
             lossy |= {route for route, config in entered.items() if config == winner}
 
     def _prove(self, entrants: Mapping[str, Config]) -> dict[str, list[float]]:
@@ -158,11 +159,14 @@ class Final:
     def _drop(self, config: Config, reason: str) -> NoReturn:
         if self.needs_default and config == self.default:
             raise Error(f"The default route failed when it was run again: {reason}")
+        self._leave_out(config, reason)
+        self._out.add(route_text(config))
+        raise _Dropped
+
+    def _leave_out(self, config: Config, reason: str) -> None:
         route = route_text(config)
         self.warn(f"The route '{route}' was left out of the final comparison: {reason}")
-        self._out.add(route)
         self.dropped |= {trial.fingerprint for trial in self.trials if trial.route == route}
-        raise _Dropped
 
 
 class _Dropped(Exception):

@@ -56,7 +56,7 @@ class Journal:
         except BaseException:
             self._file.close()
             raise
-        self.trials, self.outdated = recorded.trials, recorded.outdated
+        self.trials, self.outdated, self.dropped = recorded.trials, recorded.outdated, recorded.dropped
 
     def __enter__(self) -> Self:
         return self

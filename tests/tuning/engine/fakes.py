@@ -86,8 +86,8 @@ class World:
         answers = [{"y": feed["x"] * 2} for feed in self.samples]
         return References(answers, [{"y": answer["y"][::-1]} for answer in answers] if self.random_model else answers)
 
-    def rebuild(self, winner, route):
-        return self.build(KNOBS.parse(route), lambda *_: None)
+    def rebuild(self, winner, trial):
+        return self.build(KNOBS.parse(trial.route), lambda *_: None)
 
     def fingerprints(self):
         return {"weights": self.identity}

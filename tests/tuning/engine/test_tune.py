@@ -7,6 +7,7 @@ import pytest
 import hotroute
 from hotroute.core.options import BuildOptions
 from hotroute.model import Model
+from hotroute.plan.file import read_plan
 from hotroute.tuning.engine.model import TunedModel
 from hotroute.tuning.engine.tune import build_trial, dry_run
 
@@ -45,10 +46,28 @@ def test_a_point_of_the_frontier_is_built_as_it_was_tried(tmp_path):
     result = hotroute.tune(model(), SAMPLES, device="cpu", threshold=1e-9, space=space, journal=journal)
     assert result.baseline.name == "ONNX Runtime's default" and result.trials[1].status == "inaccurate"
     result.engine_of(1).save(tmp_path / "lossy.plan")
-    for engine in (hotroute.load(tmp_path / "lossy.plan"), build_trial(journal, 1, model(), SAMPLES, "cpu")):
+    for engine in (hotroute.load(tmp_path / "lossy.plan"), build_trial(journal, 1, model(), SAMPLES, "cpu")[1]):
         assert engine.describe()["fingerprint"] == result.trials[1].fingerprint
     with pytest.raises(hotroute.Error, match="differs in its weights"):
         build_trial(journal, 1, model(weight=-WEIGHT), SAMPLES, "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_trial_that_passed_keeps_the_gate_and_a_refit_is_held_to_it(tmp_path, device):
+    proto, journal = model("y = MatMul(x, w) z = Relu(x)"), tmp_path / "j.jsonl"
+    proto.graph.output.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, ["n", 32]))
+    built = {"device": device, "io": "fp16", "profile": {"x": [(1, 32), (4, 32), (9, 32)]}, "refittable": True}
+    space = "-threads=[1|2]" if device == "cpu" else "-precision=[fp32|tf32]"
+    gate = {"metric": "lInf", "threshold": 0.1, "ignore_outputs": "z"}
+    result = hotroute.tune(proto, SAMPLES, space=space, journal=journal, **built, **gate)
+    other = next(trial for trial in result.trials if trial.route != result.route)
+    for engine in (result.engine_of(other), build_trial(journal, other.index, proto, SAMPLES, **built)[1]):
+        engine.save(tmp_path / "other.plan")
+        recorded = read_plan(tmp_path / "other.plan").settings["gate"]
+        assert recorded == {"metric": "lInf", "threshold": 0.1, "ignored": ["z"]}
+        hotroute.refit(engine, {"w": -WEIGHT}, SAMPLES)
+        with pytest.raises(hotroute.Error, match="fails the gate that the plan was tuned under"):
+            hotroute.refit(engine, {"w": 1000 * WEIGHT}, SAMPLES)
 
 
 def test_without_samples_some_are_generated_with_a_warning(caplog):

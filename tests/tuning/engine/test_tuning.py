@@ -380,6 +380,20 @@ def test_an_engine_that_goes_wrong_after_many_runs_is_caught_in_the_final(tmp_pa
     assert "-fault=late" in result.warnings[0]
 
 
+@pytest.mark.parametrize("faults", ["none|late", "late|none"])
+def test_a_trial_that_failed_in_the_final_is_not_handed_out_as_one_that_passed(tmp_path, caplog, faults):
+    options = {"space": f"-fault=[{faults}]", "journal": tmp_path / "j"}
+    result = tune(World(SPEEDS), **options)
+    (late,) = (trial for trial in result.trials if trial.config["fault"] == "late")
+    assert late.ok and result.route == "-fault=none" and late not in result.frontier
+    assert read_journal(tmp_path / "j").dropped == {late.route}
+    for each in (result, tune(World(SPEEDS), **options)):
+        caplog.clear()
+        assert each.engine_of(1 - late.index) is each.engine and not caplog.text
+        each.engine_of(late)
+        assert f"Trial {late.index} fails the accuracy gate" in caplog.text
+
+
 def test_a_slower_route_wins_if_the_default_is_inaccurate():
     result = tune(World(SPEEDS, errors={"-b=1": 1e5}), space="-b=[0|1]")
     assert (result.route, result.speedup) == ("-b=0", pytest.approx(1 / 1.5))

@@ -106,16 +106,14 @@ def tune(
     if ep_context:
         outputs.check(ep_context, [model, *used, report], "--ep-context", is_model=True)
     if pick is not None:
-        from hotroute.tuning.engine.result import find_trial
         from hotroute.tuning.engine.tune import build_trial
-        from hotroute.tuning.journal import read_journal
 
         if journal is None or report or cluster:
             raise hotroute.Error(
                 "--pick builds a trial of a --journal, here and with no sweep; give that, and no --report or --cluster"
             )
         with progress.shown() as view:
-            engine = build_trial(
+            trial, engine = build_trial(
                 journal,
                 pick,
                 model,
@@ -131,7 +129,6 @@ def tune(
                 progress=view.advance,
             )
             outputs.save(engine, path, ep_context, source=not no_source)
-        trial = find_trial(read_journal(journal).trials, pick)
         verdict = {"passed": trial.ok, "complaint": trial.message}
         reports.show({"plan": str(path), **verdict, **engine.describe()}, reports.picked, as_json)
         return

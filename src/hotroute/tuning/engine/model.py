@@ -39,6 +39,7 @@ from hotroute.runtime.deferred import plan_of
 from hotroute.tuning.engine.accuracy import References
 from hotroute.tuning.engine.probes import Prober, Run
 from hotroute.tuning.journal import model_fingerprints
+from hotroute.tuning.trial import Trial
 
 _REPEATING_SHARE, _PROBING_SHARE = 0.02, 0.1
 """Of the budget: for seeing whether the model is random, and for the references at the ends of its profiles."""
@@ -118,9 +119,11 @@ class TunedModel:
         references = References(given, completed(given, again), others=answers) if given else References(answers, again)
         return self._with_probes(references, (run, runs[largest]), largest, budget, amplified)
 
-    def rebuild(self, winner: Engine, route: str) -> Engine:
-        compiler = open_compiler(Model.from_source(plan_of(winner).source), self.options)
-        return compiler.build(compiler.knobs.parse(route))
+    def rebuild(self, winner: Engine, trial: Trial) -> Engine:
+        plan = plan_of(winner)
+        options = replace(self.options, gate=plan.settings["gate"] if trial.ok else None)
+        compiler = open_compiler(Model.from_source(plan.source), options)
+        return compiler.build(compiler.knobs.parse(trial.route))
 
     def fingerprints(self) -> dict[str, Any]:
         options = self.options.to_json()

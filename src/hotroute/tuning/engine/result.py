@@ -1,15 +1,15 @@
 """What `tune` returns."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hotroute.core.engine import Engine
 from hotroute.core.errors import Error
 from hotroute.core.timing import Gain
 from hotroute.tuning.sweep import Stop
-from hotroute.tuning.trial import Trial
+from hotroute.tuning.trial import Status, Trial
 
 _log = logging.getLogger("hotroute")
 
@@ -62,27 +62,30 @@ class TuneResult:
     """None if the sweep ruled out fp16 and all below it, or if the baseline could not be built in time."""
     frontier: tuple[Trial, ...] = field(repr=False)
     """The trials that no other beats in both time and loss, fastest first, whether they passed the gate or not."""
-    _rebuild: Callable[[str], Engine] = field(repr=False, compare=False)
+    _rebuild: Callable[[Trial], Engine] = field(repr=False, compare=False)
+    _dropped: Container[str] = field(repr=False, compare=False)
 
     def engine_of(self, trial: Trial | int) -> Engine:
         """The engine of any trial that ran, such as a point of the `frontier`, built with the sweep's own samples."""
-        trial = find_trial(self.trials, trial.index if isinstance(trial, Trial) else trial)
+        trial = find_trial(self.trials, trial.index if isinstance(trial, Trial) else trial, self._dropped)
         if not trial.ok:
             _log.warning("Trial %d fails the accuracy gate: %s.", trial.index, trial.message)
-        return self.engine if trial.route == self.route else self._rebuild(trial.route)
+        return self.engine if trial.route == self.route else self._rebuild(trial)
 
     def to_json(self) -> dict[str, Any]:
         """Every field but the engine."""
-        fields = {name: value for name, value in vars(self).items() if name not in ("engine", "_rebuild")}
+        fields = {name: value for name, value in vars(self).items() if name != "engine" and not name.startswith("_")}
         fields |= {name: asdict(value) for name, value in fields.items() if isinstance(value, Gain | Baseline)}
         rows = {name: [trial.to_json() for trial in fields[name]] for name in ("frontier", "trials")}
         return {**fields, **rows, "stopped": self.stopped.value}
 
 
-def find_trial(trials: Sequence[Trial], index: int) -> Trial:
-    """The trial with this number, if its engine ran."""
+def find_trial(trials: Sequence[Trial], index: int, dropped: Container[str]) -> Trial:
+    """The trial with this number, if its engine ran. It counts as failed if a final has `dropped` its route."""
     if (trial := next((trial for trial in trials if trial.index == index), None)) is None:
         raise Error(f"The sweep has no trial {index!r}; its last is {max((t.index for t in trials), default='none')}")
     if trial.value is None:
         raise Error(f"Trial {index} has no engine that runs ({trial.status}): {trial.message}")
+    if trial.route in dropped:
+        return replace(trial, status=Status.INACCURATE, message="it passed at first, and failed when it was run again")
     return trial

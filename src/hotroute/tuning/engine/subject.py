@@ -189,6 +189,7 @@ class EngineSubject:
             seconds=driver.seconds,
             warnings=tuple(driver.warnings),
             _rebuild=partial(self._model.rebuild, engine),
+            _dropped=driver.dropped - {route_text(winner)},
         )
 
     def _line_up(self, engines: Engines, final: Final, passed: Sequence[Trial]) -> Finalists:

@@ -22,6 +22,8 @@ from hotroute.tuning.worker import Failure
 _SLOW_PROBES_SECONDS = 0.5
 _REFUSED = "refused"
 """In the details of the default route's trial: the probes that it raises an error for, as any route then may."""
+GATE = "gate"
+"""There too: the record of the gate, for the plans that are built from a journal."""
 
 
 class EngineTrials(Evaluator):
@@ -78,6 +80,8 @@ class EngineTrials(Evaluator):
             trial = Trial(index, config, failure.status, message=str(failure))
         finally:
             self._earlier = ()
+        if not earlier:
+            trial = replace(trial, details={**trial.details, GATE: self._gate.gate.to_json()})
         if not earlier and self._refused:
             trial = replace(trial, details={**trial.details, _REFUSED: list(self._refused)})
             for description, message in self._refused.items():

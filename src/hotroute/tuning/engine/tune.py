@@ -27,11 +27,12 @@ from hotroute.tuning.engine.request import EngineRequest
 from hotroute.tuning.engine.result import TuneResult, find_trial
 from hotroute.tuning.engine.routes import Routes
 from hotroute.tuning.engine.subject import EngineSubject
+from hotroute.tuning.engine.trials import GATE
 from hotroute.tuning.events import Observer
 from hotroute.tuning.expression import read_expression
 from hotroute.tuning.journal import read_journal
 from hotroute.tuning.strategies.registry import planned
-from hotroute.tuning.trial import route_text
+from hotroute.tuning.trial import Trial, route_text
 
 _GENERATED = (
     "No sample inputs were given, so accuracy is checked on generated ones; real ones may lose more. "
@@ -193,18 +194,21 @@ def build_trial(
     refittable: bool = False,
     timing_cache: CacheFiles | None = None,
     progress: Progress | None = None,
-) -> Engine:
-    """Builds one trial of a journal again, given the model, samples and options that its sweep had."""
+) -> tuple[Trial, Engine]:
+    """One trial of a journal, and its engine built again from the model, samples and options that its sweep had."""
     options = BuildOptions(resolve_device(device), io, None, strict, as_feeds(inputs))
     options = replace(options, refittable=refittable, timing_cache=prepare(timing_cache))
     recorded, tuned = read_journal(journal), _tuned(model, options, profile, constants, state)
     if recorded.gate != GATE_VERSION:
         raise Error(f"An earlier version of the accuracy gate scored {journal}; resume its sweep to score it again")
-    trial, ours = find_trial(recorded.trials, index), tuned.fingerprints()
+    trial, ours = find_trial(recorded.trials, index, recorded.dropped), tuned.fingerprints()
     if changed := [name for name in _SUBJECT if ours.get(name) != recorded.fingerprints.get(name)]:
         raise Error(f"The sweep in {journal} differs in its {', '.join(changed)}; give the same as it was given")
+    if trial.ok and isinstance(gate := recorded.trials[0].details.get(GATE), Mapping):
+        ignored = {name: value for name, value in recorded.fingerprints.items() if name == "ignored"}
+        tuned = replace(tuned, options=replace(tuned.options, gate={**gate, **ignored}))
     compiler = tuned.compiler()
-    return compiler.build(compiler.knobs.parse(trial.route), progress)
+    return trial, compiler.build(compiler.knobs.parse(trial.route), progress)
 
 
 def dry_run(

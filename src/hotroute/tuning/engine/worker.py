@@ -19,7 +19,7 @@ from hotroute.core.tensors import Feed
 from hotroute.tuning.engine.accuracy import References, Refusal
 from hotroute.tuning.engine.measured import WITHOUT_SAMPLES, route_without_samples
 from hotroute.tuning.evaluator import BuiltRoute
-from hotroute.tuning.trial import Status
+from hotroute.tuning.trial import Status, Trial
 from hotroute.tuning.worker import Failure
 
 _BLOCK_MS = 10
@@ -53,8 +53,8 @@ class Tunable(Protocol):
     def references(self, budget: float, amplified: bool) -> References:
         """What is optional in them takes only a small share of the `budget`. `amplified` asks for that probe too."""
 
-    def rebuild(self, winner: Engine, route: str) -> Engine:
-        """Another route of the model that is in `winner`, built in this process."""
+    def rebuild(self, winner: Engine, trial: Trial) -> Engine:
+        """Another route of the model that is in `winner`, built in this process. It has its gate, if it passed."""
 
     def fingerprints(self) -> dict[str, Any]:
         """JSON-ready: whatever must be the same for a journal to be resumed."""
