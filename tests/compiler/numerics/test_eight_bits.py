@@ -172,6 +172,17 @@ def test_an_activation_with_a_floor_uses_all_the_codes(activation, normal):
     assert loss(case, route) < loss(case, f"{route} -precision.scales=tensor") / 2.5
 
 
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+def test_fp8_does_not_spend_its_digits_on_an_offset_that_passed_a_rectifier(activation, normal, device_name):
+    offset, weight = np.where(np.arange(64) % 2, 20, -0.5).astype(np.float32), normal(64, 48)
+    body = f"p = MatMul(x, eye)  q = Add(p, offset)  h = {activation}(q)  [last] r = MatMul(h, w)  y = Add(r, b)"
+    constants = {"eye": np.eye(64, dtype=np.float32), "offset": offset, "b": -offset.clip(0) @ weight}
+    case = one_layer(weight, [normal(200, 64) for _ in range(2)], body, **constants)
+    engine = build(case, device_name, "fp16", "-precision.layers=last:fp8", inputs=case.feeds[:1])
+    assert "fp8" in precisions(engine)
+    assert cosine_loss(engine.run(case.feeds[1]), case.expected(case.feeds[1])) < 2e-3
+
+
 @pytest.mark.parametrize("activation", ["Identity", "Tanh", "Gelu"])
 def test_a_tensor_that_only_happened_to_be_positive_keeps_room_for_its_sign(activation, normal):
     case = one_layer(normal(32, 32), [np.abs(normal(200, 32)) ** 2 / 16], f"h = {activation}(x)  y = MatMul(h, w)")

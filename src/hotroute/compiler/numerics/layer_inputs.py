@@ -77,13 +77,16 @@ class LayerInput:
 
     @cached_property
     def centred(self) -> bool:
-        """Whether each channel has a shift of its own. Padding is a code of zero, and a rectifier has no offset."""
-        return self.by_row or not (self.padded or math.isfinite(_floor(self.source)))
+        """Whether each channel has a shift of its own. Padding is a code of zero.
+
+        After a rectifier int8 has a zero point instead. FP8 cannot do with that, since its error grows with an offset.
+        """
+        return self.by_row or not (self.padded or (self.precision == "int8" and math.isfinite(_floor(self.source))))
 
     @cached_property
     def floor(self) -> float | None:
         """Its least possible value, if all channels are to share a zero point that leaves no codes below that."""
-        return None if self.centred or self.padded or self.precision != "int8" else _floor(self.source)
+        return None if self.centred or self.padded else _floor(self.source)
 
     @cached_property
     def coding(self) -> Coding:
