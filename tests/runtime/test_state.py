@@ -87,7 +87,7 @@ def test_prefill_and_decoding_share_the_state_and_the_weights(device_name):
     profiles = [decoding, decoders.profile(case, seq=(1, 4, 6), past=(0, 0, 0))]
     engine, alone = (
         hotroute.build(case.model, device_name, "fp16", "fp16", state=STATE, profile=each)
-        for each in (profiles, decoding)
+        for each in (profiles, decoders.profile(case, seq=(1, 1, 1), past=(0, 8, 20)))
     )
     assert engine.describe()["weights_bytes"] < 1.05 * alone.describe()["weights_bytes"]
     assert all(state.layout for program in plan_of(engine).programs for state in program.state)
@@ -285,10 +285,14 @@ def test_a_cache_that_grows_on_its_first_axis_starts_empty(joining, any_device):
         assert_close(context.run(inputs), expected, 1e-6)
 
 
-def test_a_cache_starts_at_the_least_size_that_its_profile_asks_for(any_device):
-    case, profile = averaging(1), {"past": [(1, length, 2) for length in (1, 2, 8)]}
-    context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=profile).context()
-    np.testing.assert_array_equal(context.state()["past"], np.zeros((1, 1, 2), np.float32), strict=True)
+@pytest.mark.parametrize("joining", JOININGS)
+def test_a_profile_cannot_start_a_cache_with_rows_of_zeros(joining, any_device):
+    case = averaging(1, JOININGS[joining])
+    later, first = ({"pa*": [(1, length, 2) for length in lengths]} for lengths in ((1, 2, 8), (0, 0, 1)))
+    with pytest.raises(hotroute.Error, match=r"'past' grows on axis 1.*give it a min of 0"):
+        hotroute.build(case.model, any_device, state={"past": "next"}, profile=later)
+    context = hotroute.build(case.model, any_device, state={"past": "next"}, profile=[later, first]).context()
+    np.testing.assert_array_equal(context.run({"x": (x := normal(1, 1, 2))})["y"], x)
 
 
 def test_rows_that_attention_never_reads_may_start_as_zeros(any_device):

@@ -17,6 +17,7 @@ from hotroute.core.errors import Error
 from hotroute.core.feeds import convert, unknown_name
 from hotroute.core.options import BuildOptions, Profile, ValueRanges, as_dicts
 from hotroute.core.tensors import FLOAT32, Array, Feed, TensorSpec
+from hotroute.model.growth import grows
 from hotroute.model.model import Declared, Model
 from hotroute.model.profiles import may_decide_shapes
 
@@ -44,7 +45,21 @@ def specialized(
     options = replace(options, profile=shapes, values=tuple(values) if any(values) else (), inputs=samples)
     options = replace(options, bounds=bounds if any(bounds) else ())
     model = with_constants(model, fixed)
-    return model, replace(options, state=_paired(model, state))
+    options = replace(options, state=_paired(model, state))
+    for name, _ in options.state:
+        _require_empty_start(model, name, options.profiles)
+    return model, options
+
+
+def _require_empty_start(model: Model, name: str, profiles: Sequence[Profile]) -> None:
+    """State starts as zeros of its least size, and a model that joins new rows to those would read them."""
+    shapes = (shape for profile in profiles for shape in profile.get(name, ()))
+    for axis, sizes in enumerate(zip(*shapes, strict=False)):
+        if 0 < min(sizes) < max(sizes) and grows(model, name, axis):
+            raise Error(
+                f"The state {name!r} grows on axis {axis}, and would start with rows of zeros, since its min there is "
+                f"{min(sizes)}; give it a min of 0. To start with rows of your own, pass them to the first run"
+            )
 
 
 def _paired(model: Model, state: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
