@@ -40,6 +40,8 @@ from tests.compiler.passes import test_moments
 from tests.compiler.routines.test_counts import detections
 from tests.compiler.routines.test_recurrence import layer
 from tests.compiler.test_knobs import MODELS
+from tests.plugins import test_detection, test_shipped
+from tests.plugins.models import single
 from tests.runtime import decoders
 
 TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4, "tf32": 1e-2, "bf16": 6e-2, "int8": 6e-2, "fp8": 1.5e-1}
@@ -94,6 +96,11 @@ def models():
         for hidden in (24, 256):
             model, feed = layer(op, 'direction="bidirectional"', hidden, given="b h")
             yield f"{op} of {hidden}", model, None, feed, ["fp16", "fp32"]
+    scene, tied, regions = test_shipped.scene(2, 1300, 3), test_detection.tied_scene(False, 1100), test_shipped.REGIONS
+    batched = single("BatchedNMSDynamic_TRT", tied, test_shipped.DETECTIONS, **test_detection.BATCHED)
+    yield "NMS plugin", test_shipped.nms(scene, 0.5, 0.3, 40), None, scene, ["fp32"]
+    yield "batched NMS plugin", batched, None, tied, ["fp32"]
+    yield "RoiAlign plugin", single("ROIAlign_TRT", regions, ["y"], output_width=3), None, regions, ["fp32"]
 
 
 def kind(group, candidate):
